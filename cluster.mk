@@ -1,8 +1,8 @@
 OPENMPI_ENV := .venv-openmpi
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 
-OPENMPI_TESTS := tests/openmpi tests/hdf5 tests/comm tests/store/test_checkpoint.py tests/run/test_resume.py \
-	tests/run/test_stopping.py tests/run/test_failures.py tests/run/test_launch.py tests/cli/test_doctor.py \
+OPENMPI_TESTS := tests/openmpi tests/hdf5 tests/comm tests/store/test_checkpoint.py tests/training/test_resume.py \
+	tests/training/test_stopping.py tests/training/test_failures.py tests/training/test_launch.py tests/cli/test_doctor.py \
 	tests/strategy/test_free_running.py
 
 .PHONY: test-openmpi test-slurm

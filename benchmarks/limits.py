@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.measure import MPIRUN
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.presets import PRESETS
 from hpcopt.store.checkpoint import checkpoint_path
 
 HIDDEN, VOCAB = 128, 4_200_000

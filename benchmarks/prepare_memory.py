@@ -16,12 +16,12 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.reader import built_in_text
 from hpcopt.data.tokenizer import load_tokenizer
-from hpcopt.settings import Settings
-from hpcopt.store.source import find_model
+from hpcopt.store.hf.source import find_model
 
 SEQUENCES_READ = 2000
 

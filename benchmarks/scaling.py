@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import GIB, MPIRUN, SMOLLM2, train, write_random_rows
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.presets import PRESETS
 
 # SmolLM2's three KV heads do not divide by two; this has its size and eight heads in four groups.
 DIVISIBLE = PRESETS["smollm2-135m"] | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}

@@ -1,1 +1,1 @@
-../hpcopt/run/requeue.sh
+../hpcopt/cluster/requeue.sh

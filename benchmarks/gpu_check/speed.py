@@ -12,7 +12,7 @@ from benchmarks.gpu_check.bench import Bench, Failed, Skipped
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.gpus import dense_peak
-from hpcopt.store.source import find_model
+from hpcopt.store.hf.source import find_model
 
 STEPS = 5
 """The first warms up, and the last is slowed by timing each operation."""

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.rules import check_settings
-from hpcopt.settings import OPTIONS, Settings
 
 OF_A_GROUP = frozenset(
     {

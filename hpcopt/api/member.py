@@ -12,10 +12,10 @@ from hpcopt.backend.ops import Array
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi_transport import STAGING_SLOTS, MpiTransport
+from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import DType
 from hpcopt.layout.spans import Span, chunk_elements, cut
 from hpcopt.optim.local import Trained, moment_names
-from hpcopt.settings import Settings
 from hpcopt.strategy.base import Member
 from hpcopt.strategy.choice import declare_strategy, flat_names
 

@@ -19,11 +19,11 @@ from hpcopt.backend.flat import ResidentFlat
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi import mpi
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.defaults import with_strategy
 from hpcopt.layout.spans import Span, cut, merge
 from hpcopt.optim.local import LocalOptimizer, clip_factor
-from hpcopt.settings import Settings
 from hpcopt.strategy.advice import warnings_at_start
 from hpcopt.strategy.choice import make_strategy
 
@@ -93,7 +93,7 @@ class Optimizer:
         # Under the other strategies, replicas may differ in their local settings.
         for name in sorted(OF_A_GROUP):
             mine[name] = [getattr(group, name) for group in groups if settings.strategy == "sync"]
-        first = ranks.share(mine)
+        first = ranks.bcast(mine)
         with ranks.agreed():
             for name in (name for name in mine if mine[name] != first[name]):
                 raise InputError(f"Ranks 0 and {ranks.rank} differ in their {name}. Give all ranks the same.")
@@ -238,9 +238,9 @@ class Optimizer:
         member, strategy = self._member, self._strategy
         with member.world.agreed():
             details, arrays = self._read_state(state)
-        if member.settings.strategy != "async" and len(set(member.world.collect(details["steps"]))) > 1:
+        if member.settings.strategy != "async" and len(set(member.world.allgather(details["steps"]))) > 1:
             raise InputError("The ranks' states are from different steps. Load those of one state_dict call.")
-        if member.settings.strategy == "sync" and len(set(member.world.collect(_digest(arrays)))) > 1:
+        if member.settings.strategy == "sync" and len(set(member.world.allgather(_digest(arrays)))) > 1:
             raise InputError("The ranks' states differ, and sync needs them equal. Load the same on all.")
         for name, array in self._saved_arrays().items():
             member.backend.upload(arrays[name], array).wait()

@@ -89,7 +89,7 @@ class Messages:
                     way = (bucket, None) if rank == sender else (None, bucket)
                     self._transport.exchange(1 - rank, *way).wait()
 
-        seconds = self._group.share(rig.time(partial(carry, 0, 1), self._group))
+        seconds = self._group.bcast(rig.time(partial(carry, 0, 1), self._group))
         for sender in range(2):
             for span, bucket in buckets:
                 rig.backend.upload(pattern(span) + rank, bucket).wait()

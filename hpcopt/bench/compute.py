@@ -27,7 +27,7 @@ _STREAM_PATTERN = 1 << 20
 def measure_compute(rig: Rig) -> None:
     labels: dict[str, str | int] = {"rank": rig.world.rank, "host": rig.host(rig.world.rank)}
     for name, work in (("matmul", _square_matmul), ("attention", _attention), ("memory_bandwidth", _stream)):
-        figures = rig.world.collect(rate(f"compute.{name}", labels, *work(rig)))
+        figures = rig.world.allgather(rate(f"compute.{name}", labels, *work(rig)))
         rig.add(figures)
         rig.benchmark.findings += slow_ranks(figures, rig.options.outlier_tolerance)
     side = rig.sizes.matmul

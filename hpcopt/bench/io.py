@@ -13,14 +13,14 @@ import numpy as np
 from hpcopt.bench.catalogue import figure, rate
 from hpcopt.bench.rig import Rig
 from hpcopt.bench.workload import Workload, train_until
+from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError
 from hpcopt.layout.spans import Span, cut, share
-from hpcopt.run.progress import Display
-from hpcopt.run.session import Session, open_session
-from hpcopt.settings import Settings
 from hpcopt.store import snapshot
 from hpcopt.store.bench_file import Label
 from hpcopt.store.checkpoint import Checkpoint, checkpoint_path
+from hpcopt.system.console import Display
+from hpcopt.training.session import Session, open_session
 
 _SAMPLES = 3
 _BLOCK_BYTES = 16 << 20
@@ -54,7 +54,7 @@ def _measure(rig: Rig, session: Session, workload: Workload) -> None:
         started = time.perf_counter()
         work()
         engine.backend.synchronize()
-        return max(world.collect(time.perf_counter() - started))
+        return max(world.allgather(time.perf_counter() - started))
 
     def write_plainly() -> None:
         with world.agreed():
@@ -71,7 +71,7 @@ def _measure(rig: Rig, session: Session, workload: Workload) -> None:
         saves.append(timed(lambda: snapshot.save(engine, path, state, {})))
         _drop_from_cache(path)
         world.barrier()
-        cached += world.collect(cached_share(path) if rig.node.rank == 0 else 0.0)
+        cached += world.allgather(cached_share(path) if rig.node.rank == 0 else 0.0)
         reads.append(timed(restore))
     # Saved once more, so that the last read is checked too.
     snapshot.save(engine, path, state, {})

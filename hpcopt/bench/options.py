@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hpcopt.layout.presets import PRESETS, TINY
-from hpcopt.settings import Settings
+from hpcopt.config.settings import TINY, Settings
+from hpcopt.families.presets import PRESETS
 
 TESTS = ("compute", "comm", "rma", "io", "train")
 """In the order in which they run."""

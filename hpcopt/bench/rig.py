@@ -18,18 +18,18 @@ from hpcopt.bench.options import SEQUENCES, SIZES, Options
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
 from hpcopt.comm.transport import Transport
+from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare, workload_of
+from hpcopt.engine.device import open_device, start_backend
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.transports import connect
 from hpcopt.errors import HpcoptError, InputError
+from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import FP32, DType, format_bytes
 from hpcopt.layout.defaults import make_job
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.job import Part
-from hpcopt.run.machine import open_device, start_backend
-from hpcopt.run.summary import versions
-from hpcopt.settings import Settings
 from hpcopt.store.bench_file import Benchmark, Figure, Machine
+from hpcopt.training.summary import versions
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Rig:
     def __init__(self, launched: Group, options: Options) -> None:
         self.options = options
         self.node = launched.split_by_node()
-        first = self.node.share(launched.rank)
+        first = self.node.bcast(launched.rank)
         self.world = launched.split(0, key=first)
         self.backend, self.settings, _ = open_device(options.settings, self.world, self.node)
         self.sizes = SIZES[self.settings.device]
@@ -78,7 +78,7 @@ class Rig:
             print(f"warning: {text}", file=sys.stderr, flush=True)
 
     def _machine(self, first: int) -> Machine:
-        places = self.world.collect((first, platform.node()))
+        places = self.world.allgather((first, platform.node()))
         names, seen = dict(places), Counter[str]()
         index = {node: number for number, node in enumerate(names)}
         hosts = []
@@ -149,7 +149,7 @@ class Rig:
             if failure:
                 raise failure
         group.free()
-        results = self.world.collect((team, result) if group.rank == 0 else None)
+        results = self.world.allgather((team, result) if group.rank == 0 else None)
         by_team = dict(filter(None, results))
         return [by_team[index] for index in range(len(teams))]  # type: ignore[misc]
 
@@ -179,13 +179,13 @@ class Rig:
             return (time.perf_counter() - started) / calls
 
         first = min(sample(1), sample(1))
-        first = max(group.collect(first)) if group else first
+        first = max(group.allgather(first)) if group else first
         calls = max(1, round(_SAMPLE_SECONDS / first))
         samples = self.options.iters or int(np.clip(_FIGURE_SECONDS / (calls * first), *_SAMPLES))
         return [sample(calls) for _ in range(samples)]
 
     def time_slowest(self, work: Callable[[], object], group: Group) -> list[float]:
-        return list(np.max(group.collect(self.time(work, group)), axis=0).tolist())
+        return list(np.max(group.allgather(self.time(work, group)), axis=0).tolist())
 
     def check(self, group: Group, right: bool, what: str) -> None:
         """Collective: a figure counts only if every rank got the right answer."""

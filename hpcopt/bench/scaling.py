@@ -18,8 +18,8 @@ from hpcopt.bench.workload import Workload, train_until
 from hpcopt.comm.group import Group
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.gpus import dense_peak
-from hpcopt.run.folder import METRICS
 from hpcopt.store.bench_file import Figure, Label, Machine
+from hpcopt.store.run_folder import METRICS
 
 MOST_STRONG_SEQUENCES = 64
 """One rank must get through strong scaling's whole batch."""
@@ -82,7 +82,7 @@ def peak_rate(machine: Machine, measured: float) -> tuple[float, str]:
 
 def measure_scaling(rig: Rig, workload: Workload) -> None:
     strong_sequences = min(max(SEQUENCES, rig.world.size), MOST_STRONG_SEQUENCES)
-    machine = rig.world.share(rig.benchmark.machine)
+    machine = rig.world.bcast(rig.benchmark.machine)
     done: dict[Trial, Steps] = {}
     matmul_rates: dict[Trial, float] = {}
     alone: dict[str, float] = {}
@@ -116,7 +116,7 @@ def _best_matmul(rig: Rig, group: Group) -> float:
     """Taken beside each run, since a core's rate moves with the load on its neighbours."""
     sizes = rig.sizes
     flop, seconds = matmul(rig, group, SEQUENCES * sizes.seq_len, sizes.hidden, 2 * sizes.hidden)
-    return statistics.mean(group.collect(flop / min(seconds)))
+    return statistics.mean(group.allgather(flop / min(seconds)))
 
 
 def _run(rig: Rig, workload: Workload, trial: Trial, folder: Path, group: Group) -> tuple[Steps, float]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from hpcopt.bench.rig import Rig
 from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.run.loop import train
-from hpcopt.settings import Settings
-from hpcopt.store.source import find_model
+from hpcopt.store.hf.source import find_model
+from hpcopt.training.loop import train
 
 _ROWS = 64
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from hpcopt.cli.under_mpi import ending_together
+from hpcopt.cluster.doctor import Doctor, Finding
 from hpcopt.errors import EXIT_DONE, EXIT_FAILURE
 from hpcopt.hdf5.writer import route
-from hpcopt.run.doctor import Doctor, Finding
-from hpcopt.run.progress import Display
+from hpcopt.system.console import Display
 
 _SECONDS_A_CHECK = 180
 
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
                 for finding in check():
                     findings.append(finding)
                     say(_line(finding))
-        problems = world.share(sum(finding.level == "problem" for finding in findings))
+        problems = world.bcast(sum(finding.level == "problem" for finding in findings))
         say(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
         if args.json and world.rank == 0:
             report = {"ok": not problems, "hdf5_route": route(), "ranks": doctor.ranks}

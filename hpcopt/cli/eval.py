@@ -10,9 +10,9 @@ from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.run_argument import add_run, only
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.errors import EXIT_DONE
-from hpcopt.run.inference.evaluate import LAYOUT_SETTINGS, evaluate
-from hpcopt.run.inference.held_out import DATA_SETTINGS
-from hpcopt.run.progress import Display
+from hpcopt.inference.evaluate import LAYOUT_SETTINGS, evaluate
+from hpcopt.inference.held_out import DATA_SETTINGS
+from hpcopt.system.console import Display
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

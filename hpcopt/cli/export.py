@@ -12,10 +12,10 @@ from hpcopt.comm.mpi import launched_as
 from hpcopt.data.tokenizer_files import VOCABULARY
 from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.layout.buffers import PRECISIONS, format_bytes
-from hpcopt.run.progress import progress_bar
-from hpcopt.store.export import SHARD_BYTES, Exported, export
-from hpcopt.store.peft_adapter import OWN_BASE
+from hpcopt.store.hf.export import SHARD_BYTES, Exported, export
+from hpcopt.store.hf.peft_adapter import OWN_BASE
 from hpcopt.store.trained_model import TrainedModel, open_model
+from hpcopt.system.console import progress_bar
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
-from hpcopt.settings import OPTIONS, Settings, flag
 
 _NUMBER_OR_WORD = ("save_every", "mixing_ratio", "time_limit", "hang_timeout")
 _PATHS = ("model", "data", "eval_data", "chat_template", "offload_dir", "output_dir", "resume", "plan")

@@ -11,10 +11,10 @@ from hpcopt.cli.run_argument import add_run, only
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.comm.group import Group
 from hpcopt.errors import EXIT_DONE
-from hpcopt.run.inference.generate import continuation, decoding, encode_prompt
-from hpcopt.run.inference.loaded import MACHINE_SETTINGS, open_on_ranks
-from hpcopt.run.inference.sampling import Sampling, as_text
-from hpcopt.run.progress import Display
+from hpcopt.inference.generate import continuation, decoding, encode_prompt
+from hpcopt.inference.loaded import MACHINE_SETTINGS, open_on_ranks
+from hpcopt.inference.sampling import Sampling, as_text
+from hpcopt.system.console import Display
 
 _SAMPLING_HELP = {
     "max_new_tokens": "stop after so many tokens",

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from hpcopt.errors import EXIT_DONE
-from hpcopt.run.inspection import describe, inspect
+from hpcopt.store.inspection import describe, inspect
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

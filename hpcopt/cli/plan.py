@@ -8,26 +8,26 @@ from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, read_hardware, with_device
+from hpcopt.config.settings import TINY, Settings
+from hpcopt.config.units import read_count, read_rate
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.token_file import is_hdf5
 from hpcopt.errors import EXIT_DONE, InputError
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import typical_config
 from hpcopt.layout.defaults import with_length
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.job import Job
-from hpcopt.layout.presets import TINY, typical_config
 from hpcopt.layout.rules import check_settings
 from hpcopt.plan.answer import answer, compare, cost
 from hpcopt.plan.command import command_line, with_absolute_paths, with_plan
 from hpcopt.plan.rates import GIVEN, calibrated, default_rates, network
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
-from hpcopt.plan.units import read_count, read_rate
-from hpcopt.run.folder import PLAN, holds_run
-from hpcopt.run.resume import check_times
-from hpcopt.settings import Settings
 from hpcopt.store.bench_file import calibration, read_benchmark
+from hpcopt.store.hf.source import ModelSource, find_model
 from hpcopt.store.plan_file import read_plan, write_plan
-from hpcopt.store.source import ModelSource, find_model
+from hpcopt.store.run_folder import PLAN, holds_run
+from hpcopt.training.resume import check_times
 
 _PLACEHOLDER = "MODEL"
 

@@ -3,13 +3,13 @@
 import argparse
 from dataclasses import replace
 
+from hpcopt.config.settings import Settings, flag
+from hpcopt.config.units import read_bytes
+from hpcopt.engine.device import thread_share, usable_cores
 from hpcopt.errors import InputError
 from hpcopt.plan.gpus import GIB, GPUS, Gpu, described_memory, find_gpu, recognise
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.this_machine import local_gpus, local_node
-from hpcopt.plan.units import read_bytes
-from hpcopt.run.machine import thread_share, usable_cores
-from hpcopt.settings import Settings, flag
 from hpcopt.store.bench_file import Calibration
 
 _ASSUMED_HOST_BYTES = 256 * GIB

@@ -6,16 +6,16 @@ from contextlib import closing
 from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
+from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.show import show_rows
 from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.layout.defaults import make_job
 from hpcopt.layout.rules import check_settings
-from hpcopt.run.progress import progress_bar
-from hpcopt.run.session import tokenizer_for
-from hpcopt.settings import OPTIONS, Settings
-from hpcopt.store.source import find_model
+from hpcopt.store.hf.source import find_model
+from hpcopt.system.console import progress_bar
+from hpcopt.training.session import tokenizer_for
 
 DATA_FLAGS = [name for name, option in OPTIONS.items() if option.group == "data" and name != "eval_data"]
 

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Set
 
-from hpcopt.settings import Settings
+from hpcopt.config.settings import Settings
 
 
 def add_run(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
+from hpcopt.cluster.batch_script import Allocation, BatchJob, render
 from hpcopt.comm.mpi import describe_library, srun_plugin
+from hpcopt.config.durations import read_seconds
+from hpcopt.config.settings import OPTIONS, TINY, Settings, flag
 from hpcopt.data.columns import Columns
 from hpcopt.data.examples import Tally
 from hpcopt.data.reader import Reader
@@ -18,17 +21,13 @@ from hpcopt.data.sources import find_files
 from hpcopt.data.token_file import is_hdf5
 from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.layout.defaults import make_job
-from hpcopt.layout.presets import TINY
 from hpcopt.layout.rules import check_settings
 from hpcopt.plan.command import flag_words, with_plan
-from hpcopt.run.batch_script import Allocation, BatchJob, render
-from hpcopt.run.durations import read_seconds
-from hpcopt.run.folder import holds_run
-from hpcopt.run.resume import check_times
-from hpcopt.run.session import tokenizer_for
-from hpcopt.settings import OPTIONS, Settings, flag
+from hpcopt.store.hf.source import find_model
 from hpcopt.store.plan_file import StoredPlan, read_plan
-from hpcopt.store.source import find_model
+from hpcopt.store.run_folder import holds_run
+from hpcopt.training.resume import check_times
+from hpcopt.training.session import tokenizer_for
 
 _COUNTS = ("nodes", "gpus_per_node", "ranks_per_node", "cpus_per_task")
 _PASSED_ON = ("account", "partition", "qos")

@@ -7,7 +7,7 @@ import time
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE
-from hpcopt.run import signals
+from hpcopt.system import signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Once the run has ended, there is nothing left to ask.
     with signals.from_the_start(), ending_together() as world:
-        from hpcopt.run.loop import train
+        from hpcopt.training.loop import train
 
         summary = train(world.once(lambda: read_settings(args)), world, started=started)
     return EXIT_DONE if summary["status"] == "completed" else EXIT_RESUMABLE

@@ -51,14 +51,14 @@ class Group:
         with self.clock:
             self.comm.Barrier()
 
-    def share(self, value: T) -> T:
+    def bcast(self, value: T) -> T:
         """Rank 0's value."""
         if self.size > 1:
             with self.clock:
                 value = self.comm.bcast(value)
         return value
 
-    def collect(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         with self.clock:
             return list(self.comm.allgather(value))
@@ -105,5 +105,5 @@ class Group:
         with self.agreed():
             if self.rank == 0:
                 result = work()
-        shared: T = self.share(result)
+        shared: T = self.bcast(result)
         return shared

@@ -28,7 +28,7 @@ class Ranks:
                     f"--tp {grid.tp} would split a layer across nodes, since a node has {node.size} of the "
                     f"ranks. Start a multiple of {grid.tp} ranks on each node, or use --pp between nodes."
                 )
-        world = launched.split(0, key=node.share(launched.rank))
+        world = launched.split(0, key=node.bcast(launched.rank))
         at = grid.position(world.rank)
         line = at.replica * grid.tp + at.shard
         between = 0 if at.stage == grid.pp - 1 else at.stage

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.examples import Place, quoted
 from hpcopt.errors import InputError
-from hpcopt.settings import Settings
 
 SEPARATORS = re.compile(r"[\s_\-\ufeff]+")
 REMEMBERED_HEADERS = 256

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Protocol
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.sequences import Counts, Sequences
 from hpcopt.data.split import Split
 from hpcopt.data.token_file import TokenFile
 from hpcopt.errors import InputError
 from hpcopt.layout.batch import TokenSequence
-from hpcopt.settings import Settings
 
 
 class TokenSequences(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.columns import Columns
 from hpcopt.data.encoder import Encoder
 from hpcopt.data.examples import Tally
@@ -13,7 +14,6 @@ from hpcopt.data.sources import digest, find_files
 from hpcopt.data.token_file import Contents, TokenFile, is_hdf5, write_tokens
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
-from hpcopt.settings import Settings
 
 Progress = Callable[[int, int], None]
 

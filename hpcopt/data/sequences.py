@@ -6,12 +6,12 @@ from typing import Literal
 
 import numpy as np
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.packing import Numbers, Packing, Piece, Stretches
 from hpcopt.data.shuffle import shuffled
 from hpcopt.data.split import Split
 from hpcopt.data.token_file import NEVER, Rows, TokenFile
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
-from hpcopt.settings import Settings
 
 WINDOW_SEQUENCES = 128
 """Rows are packed in windows of about this many sequences, so that no index of all rows is ever held."""

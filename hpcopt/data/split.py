@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.token_file import Contents, Rows
-from hpcopt.settings import Settings
 
 DEFAULT_CAP = 65_536
 """Held-out tokens, about, while --val-split has its default value."""

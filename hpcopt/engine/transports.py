@@ -12,7 +12,7 @@ from hpcopt.comm.mpi import is_cuda_aware
 from hpcopt.comm.mpi_transport import MpiTransport
 from hpcopt.comm.ranks import Ranks
 from hpcopt.comm.transport import Transport
-from hpcopt.settings import Settings
+from hpcopt.config.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,13 @@ def _route(backend: Any, world: Group) -> tuple[str, str]:
     """The same on all ranks, with the reason where it is not the fastest."""
     if backend.on_host or world.size == 1:
         return "direct", "MPI"
-    if world.share(os.environ.get("HPCOPT_STAGE_THROUGH_HOST")) == "1":
+    if world.bcast(os.environ.get("HPCOPT_STAGE_THROUGH_HOST")) == "1":
         return "staged", "MPI through pinned host memory (HPCOPT_STAGE_THROUGH_HOST is set)"
     from hpcopt.backend.cuda.nccl import nccl_problem
 
-    cards, problems, aware = zip(*world.collect((backend.uuid, nccl_problem(), is_cuda_aware())), strict=True)
+    cards, problems, aware = zip(
+        *world.allgather((backend.uuid, nccl_problem(), is_cuda_aware())), strict=True
+    )
     problem = "ranks share a GPU" if len(set(cards)) < len(cards) else next(filter(None, problems), None)
     if problem is None:
         return "nccl", "NCCL"
@@ -48,7 +50,7 @@ def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str,
         if route == "nccl" and over_nccl and group.size > 1:
             from hpcopt.backend.cuda.nccl import NcclTransport
 
-            return NcclTransport(backend, group.rank, group.size, group.share)
+            return NcclTransport(backend, group.rank, group.size, group.bcast)
         # Beside NCCL, MPI never touches device memory: the two could deadlock.
         staging = None if route == "direct" else arrays.get(f"comm.staging.{name}")
         return over_mpi(group, backend, arrays.get("comm.wide"), staging)

@@ -167,7 +167,7 @@ class ParallelFile:
         """Collective, though each rank writes as many boxes as it likes, or none."""
         with self._together():
             offsets = _lay_out(self._partial, self._datasets) if self._leads else {}
-        offsets = self._group.share(offsets) if self._group else offsets
+        offsets = self._group.bcast(offsets) if self._group else offsets
         with self._together():
             writer = _Eager(self._open(offsets), self._partial)
         try:

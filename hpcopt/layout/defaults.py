@@ -3,14 +3,13 @@
 import math
 from dataclasses import replace
 
+from hpcopt.config.settings import TINY, Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.grid import Grid, check_grid
 from hpcopt.layout.job import Job
-from hpcopt.layout.presets import TINY
 from hpcopt.layout.rules import check_settings
 from hpcopt.layout.spans import share
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.settings import Settings
 
 BUILT_IN_STEPS = 300
 _MICRO_TOKENS = {"cpu": 2048, "cuda": 8192}

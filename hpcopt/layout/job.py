@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, Place
 from hpcopt.layout.grid import Grid, Position, Shard
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spans import Span, chunk_elements, cut, share
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import TensorTable
-from hpcopt.settings import Settings
 
 
 @dataclass(frozen=True)

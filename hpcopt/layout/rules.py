@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
-from hpcopt.settings import OPTIONS, Settings, flag
 
 _ASYNC = "max_staleness staleness_penalty expected_staleness push_weight no_bounded_staleness mixing_ratio"
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import round_up
 from hpcopt.layout.grid import Shard, stage_layers
 from hpcopt.layout.nf4 import Nf4Layout
 from hpcopt.layout.spans import Span, whole
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import ROLES, Block, Init, Role, Rule, Tensor, TensorTable, Unit
-from hpcopt.settings import Settings
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from hpcopt.backend.ops import Array, DropoutMask, Ops
+from hpcopt.config.settings import Settings
 from hpcopt.layout.sharding import LINEARS
 from hpcopt.layout.tensors import Tensor
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit, carve
-from hpcopt.settings import Settings
 
 
 @dataclass(frozen=True)

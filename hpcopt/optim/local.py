@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import AdamWStep, Array, Ops, SgdStep
+from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import Span
-from hpcopt.settings import Settings
 
 
 def moment_names(settings: Settings) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import math
 
-from hpcopt.settings import Settings
+from hpcopt.config.settings import Settings
 
 
 def learning_rate(settings: Settings, step: int) -> float:

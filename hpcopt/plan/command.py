@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.search import SEARCHED
-from hpcopt.settings import OPTIONS, Settings, flag
 from hpcopt.store.plan_file import read_plan
 
 _DECIDED = frozenset({*SEARCHED, "model", "method", "seq_len", "global_batch_size", "precision", "device"})

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hpcopt.config.settings import OPTIONS
 from hpcopt.plan.search import Question, anything_fits
-from hpcopt.settings import OPTIONS
 
 METHODS = ("full", "lora", "qlora")
 RANKS = (256, 128, 64, 32, 16, 8)

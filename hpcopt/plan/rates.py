@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.plan.gpus import STAND_IN
 from hpcopt.plan.hardware import Hardware
-from hpcopt.settings import Settings
 from hpcopt.store.bench_file import Calibration, Link
 
 ASSUMED, DATASHEET, MEASURED, GIVEN = "assumed", "datasheet", "measured", "given"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from math import ceil, floor
 
+from hpcopt.config.settings import flag
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.command import flag_words, telling_names
@@ -13,7 +14,6 @@ from hpcopt.plan.gpus import GIB
 from hpcopt.plan.memory import Demand, footprints, tightest
 from hpcopt.plan.methods import METHODS, RANKS, with_method
 from hpcopt.plan.search import MOST_UTILIZATION, SEARCHED, Question, anything_fits, best_layouts
-from hpcopt.settings import flag
 
 Change = tuple[str, Question]
 

@@ -8,6 +8,7 @@ from itertools import product
 from math import inf, log2
 from typing import Any
 
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.defaults import make_job
 from hpcopt.layout.grid import tp_sizes
@@ -18,7 +19,6 @@ from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.memory import utilization
 from hpcopt.plan.rates import ASSUMED, DATASHEET, Rates
 from hpcopt.plan.timing import StepTime, TimeModel
-from hpcopt.settings import Settings
 
 SWITCHES = ("tp", "pp", "zero", "sequence_parallel", "recompute", "offload")
 SEARCHED = (*SWITCHES, "micro_batch_size")

@@ -12,8 +12,8 @@ import h5py
 
 from hpcopt.errors import InputError
 from hpcopt.store.bench_file import Benchmark, read_benchmark
+from hpcopt.store.hf.source import read_json_file
 from hpcopt.store.plan_file import StoredPlan, read_plan
-from hpcopt.store.source import read_json_file
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 _REMEDY = "Name run folders, plan files or the JSON of `hpcopt bench`."

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Values, piece_elements
 from hpcopt.errors import DamagedFileError, HpcoptError
+from hpcopt.families.hf_config import read_spec
 from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import open_file, read_json, reporting_damage
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spans import Box, box_slices, cut, whole
 from hpcopt.layout.tensors import Tensor
-from hpcopt.settings import Settings
 
 KIND = "hpcopt checkpoint"
 FORMAT_VERSION = 1

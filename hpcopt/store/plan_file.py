@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare
+from hpcopt.families.hf_config import read_spec
 from hpcopt.hdf5.reader import mark, open_file, read_json, reporting_damage, seal, write_json
 from hpcopt.hdf5.writer import Dataset, ParallelFile
 from hpcopt.layout.buffers import Place, arrange
 from hpcopt.layout.grid import Grid
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.spans import Span, whole
-from hpcopt.settings import Settings
 
 KIND = "hpcopt plan"
 FORMAT_VERSION = 1

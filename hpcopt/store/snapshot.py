@@ -76,7 +76,7 @@ def optimizer_states(engine: Engine) -> list[dict[str, Any]]:
     """Collective."""
     scale = engine.loss_scale
     mine = {"count": engine.optimizer.count, "loss_scale": scale.value, "good_steps": scale.good_steps}
-    return [mine] if engine.strategy.lockstep else engine.ranks.dp.collect(mine)
+    return [mine] if engine.strategy.lockstep else engine.ranks.dp.allgather(mine)
 
 
 def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[str, str]) -> None:

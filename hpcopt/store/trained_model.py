@@ -8,23 +8,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from hpcopt.config.settings import TINY, Settings
 from hpcopt.data import tokenizer_files
 from hpcopt.data.tokenizer import NO_TEMPLATE, Tokenizer
 from hpcopt.data.tokenizer_files import GENERATION, TEMPLATE, VOCABULARY
 from hpcopt.engine.state import Source
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
-from hpcopt.layout.presets import TINY
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import TensorTable
 from hpcopt.model.random_weights import RandomWeights
-from hpcopt.settings import Settings
-from hpcopt.store import peft_adapter
 from hpcopt.store.checkpoint import MODEL, Checkpoint, list_checkpoints
-from hpcopt.store.hf_weights import base_weights
-from hpcopt.store.merged import Merged, QuantisedBase, fingerprint_of
-from hpcopt.store.source import ModelSource, find_model
+from hpcopt.store.hf import peft_adapter
+from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
+from hpcopt.store.hf.source import ModelSource, find_model
+from hpcopt.store.hf.weights import base_weights
 
 
 @dataclass(frozen=True)

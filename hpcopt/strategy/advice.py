@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hpcopt.settings import Settings
+from hpcopt.config.settings import Settings
 
 _LEAST_PULL = 0.01
 """Below this share of the way in a period, the mean rule needs hundreds of periods to bring a replica back."""

@@ -43,7 +43,7 @@ class AsyncSgd(Strategy):
 
     def claim(self, limit: int) -> Work | None:
         replicas = self.member.peers.size
-        claimed = self.member.replica.share(self._claims.take(limit * replicas) if self._leads else None)
+        claimed = self.member.replica.bcast(self._claims.take(limit * replicas) if self._leads else None)
         if claimed is None:
             return None
         self.reached = claimed // replicas + 1
@@ -71,7 +71,7 @@ class AsyncSgd(Strategy):
 
     def push(self) -> Figures:
         member, settings = self.member, self.member.settings
-        staleness, admitted = member.replica.share(self._admit() if self._leads else (0, False))
+        staleness, admitted = member.replica.bcast(self._admit() if self._leads else (0, False))
         self._local_steps = 0
         self._tally["pushes" if admitted else "dropped"] += 1
         if not admitted:
@@ -91,7 +91,7 @@ class AsyncSgd(Strategy):
         member = self.member
         ratio = 1.0 if whole else mixing_ratio(member.settings, member.peers.size)
         # Counted first, so that a push that this pull may have missed in part counts as unseen.
-        self._pushes_at_pull = member.replica.share(self._pushes.read() if self._leads else 0)
+        self._pushes_at_pull = member.replica.bcast(self._pushes.read() if self._leads else 0)
         for _, centre, x in walk(member.owned, (self.centre, "read"), (member.state.master, "update")):
             member.backend.ops.combine(x, ratio, centre, 1 - ratio, x)
         member.share_copies(member.state.master)
@@ -132,7 +132,7 @@ class AsyncSgd(Strategy):
         return figures
 
     def totals(self) -> Figures:
-        gathered = self.member.peers.collect((self._tally, self._histogram))
+        gathered = self.member.peers.allgather((self._tally, self._histogram))
         histogram: Tally[int] = sum((counts for _, counts in gathered), Tally())
         pushes = max(1, histogram.total())
         return {

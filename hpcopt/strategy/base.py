@@ -9,9 +9,9 @@ from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.transport import Transport
+from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import Span
 from hpcopt.optim.local import Pull, Trained
-from hpcopt.settings import Settings
 
 Figures = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """Which strategy the settings name, and the memory that it needs."""
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, FP64, Buffer
-from hpcopt.settings import Settings
 from hpcopt.strategy.async_sgd import AsyncSgd
 from hpcopt.strategy.base import Member, Strategy
 from hpcopt.strategy.diloco import OUTER_MOMENTUM, Diloco

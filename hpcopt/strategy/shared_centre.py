@@ -17,7 +17,7 @@ class SharedCentre:
         self._backend = member.backend
         total, peers = member.buckets[-1].stop, member.peers
         self._parts = [
-            (owner, share(total, peers.size, i)) for i, owner in enumerate(peers.collect(member.world.rank))
+            (owner, share(total, peers.size, i)) for i, owner in enumerate(peers.allgather(member.world.rank))
         ]
         self.own_part = self._parts[peers.rank][1]
         self.scratch = member.arrays["strategy.chunk"]

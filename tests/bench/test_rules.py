@@ -13,10 +13,10 @@ from hpcopt.bench.io import cached_share
 from hpcopt.bench.options import SIZES
 from hpcopt.bench.pairs import MOST_ROUNDS, rounds, slow_hosts
 from hpcopt.bench.scaling import model_flops, peak_rate, trials
+from hpcopt.config.settings import Settings
+from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.grid import Grid, check_grid
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.sharding import Tuning, tensor_table
-from hpcopt.settings import Settings
 from tests.bench.samples import benchmark
 from tests.support.runs import small_config
 

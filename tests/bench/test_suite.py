@@ -13,8 +13,8 @@ from hpcopt.bench.options import SIZES, Options, Sizes
 from hpcopt.bench.rig import Rig
 from hpcopt.bench.suite import measure
 from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.settings import Settings
 from hpcopt.store.bench_file import calibration
 
 SMALL = Sizes(64, 4 << 20, 32, seq_len=16, hidden=32, heads=4, layers=2, vocab=64)

@@ -4,8 +4,8 @@ from unittest import mock
 
 import numpy as np
 
+from hpcopt.cluster import doctor
 from hpcopt.comm.group import Group
-from hpcopt.run import doctor
 from tests.support.launch import hpcopt
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from hpcopt.cli.main import main
 from hpcopt.comm.mpi import srun_plugin
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.presets import PRESETS
 from tests.support.launch import ROOT, python
 
 FAKES = {

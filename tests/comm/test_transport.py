@@ -87,7 +87,7 @@ def test_collectives_wait_for_the_device_and_are_exact_across_chunks(cluster, st
 def arrange_round_robin(world, nodes, tp):
     node = world.split(world.rank % nodes)
     ranks = Ranks.arrange(world, node, Grid.over(world.size, tp, 1))
-    return ranks.world.rank, ranks.tp.collect(world.rank % nodes)
+    return ranks.world.rank, ranks.tp.allgather(world.rank % nodes)
 
 
 def test_tp_groups_stay_within_a_node_however_ranks_were_placed(cluster):

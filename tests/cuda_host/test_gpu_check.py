@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_check.speed import flops_per_token
-from hpcopt.layout.presets import PRESETS
-from hpcopt.store.source import find_model
+from hpcopt.families.presets import PRESETS
+from hpcopt.store.hf.source import find_model
 from tests.cuda_host import rig
 
 

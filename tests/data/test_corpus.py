@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpcopt.config.settings import Settings
 from hpcopt.data import sequences
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.shuffle import shuffled
 from hpcopt.errors import InputError
-from hpcopt.settings import Settings
 from tests.data.helpers import PROSE, corpus_of, epoch, prepared, seeded
 
 

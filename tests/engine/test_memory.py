@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hpcopt.backend.cpu.backend import CpuBackend
+from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.offload import OffloadedFlat
@@ -16,10 +17,9 @@ from hpcopt.errors import InputError
 from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.defaults import make_job
 from hpcopt.layout.spans import Span
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
-from hpcopt.store.source import find_model
+from hpcopt.store.hf.source import find_model
+from hpcopt.system.console import Display
+from hpcopt.training.session import open_session
 
 
 def smollm2(ranks=1, **values):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import Span, share
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
+from hpcopt.system.console import Display
+from hpcopt.training.session import open_session
 from tests.support.runs import assert_same_bits, write_rows
 
 

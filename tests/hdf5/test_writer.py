@@ -5,7 +5,7 @@ import pytest
 from hpcopt.errors import HpcoptError
 from hpcopt.hdf5.writer import Dataset, ParallelFile
 from hpcopt.layout.spans import box_slices, share, whole
-from tests.run.faults import files_limited_to
+from tests.training.faults import files_limited_to
 
 ARRAYS = {
     "by/rows": (np.arange(300 * 50, dtype=np.float32).reshape(300, 50), 0),

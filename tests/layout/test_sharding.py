@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcopt.config.settings import LORA_TARGETS
 from hpcopt.errors import InputError
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import PRESETS
 from hpcopt.layout.grid import Grid, Shard, check_grid, stage_layers
-from hpcopt.layout.hf_config import read_spec
-from hpcopt.layout.presets import PRESETS
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spans import Span, box_slices
-from hpcopt.settings import LORA_TARGETS
 from tests.support.runs import small_config
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)

@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcopt.backend.ops import NF4_VALUES
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
-from hpcopt.layout.hf_config import read_spec
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import PRESETS
+from hpcopt.inference.loaded import load, open_on_ranks
 from hpcopt.layout.sharding import LINEARS, Tuning, tensor_table
 from hpcopt.layout.spans import Span, box_slices
 from hpcopt.model.nf4 import quantise
-from hpcopt.run.inference.loaded import load, open_on_ranks
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
+from hpcopt.system.console import Display
+from hpcopt.training.session import open_session
 from tests.data.helpers import seeded
 from tests.support.runs import Trainer, assert_same_bits
 from tests.support.using import ADAPTERS, ON_CPU, base_model, exported, score, stored

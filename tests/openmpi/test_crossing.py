@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.run.faults import as_flags
 from tests.support.launch import ROOT, environment
+from tests.training.faults import as_flags
 
 pytestmark = pytest.mark.skipif(not h5py.get_config().mpi, reason="run by make test-openmpi")
 

@@ -1,7 +1,7 @@
 import pytest
 
+from hpcopt.config.settings import Settings
 from hpcopt.optim.schedule import learning_rate
-from hpcopt.settings import Settings
 
 
 @pytest.mark.parametrize(

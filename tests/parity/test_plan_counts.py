@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.presets import PRESETS
 from tests.plan.questions import plan_json
 
 

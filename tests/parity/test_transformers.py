@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from hpcopt.layout.hf_config import read_spec
-from hpcopt.layout.presets import PRESETS
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import PRESETS
 from tests.parity.oracle import assert_same_gradient, load, save_random_model, torch_losses, whole_batch
 from tests.support.runs import counting_rows, small_config
 

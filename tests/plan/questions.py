@@ -3,13 +3,13 @@
 import json
 
 from hpcopt.cli.main import main
-from hpcopt.layout.hf_config import read_spec
-from hpcopt.layout.presets import PRESETS
+from hpcopt.config.settings import Settings
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import PRESETS
 from hpcopt.plan.gpus import GIB, GPUS
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.rates import default_rates
 from hpcopt.plan.search import Question
-from hpcopt.settings import Settings
 
 
 def gpus(gib, each=1, nodes=1, host_gib=512, name="A100-80GB"):

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcopt.config.units import read_bytes, read_count, read_rate
 from hpcopt.errors import InputError
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import PRESETS, typical_config
 from hpcopt.layout.grid import tp_sizes
-from hpcopt.layout.hf_config import read_spec
-from hpcopt.layout.presets import PRESETS, typical_config
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.plan.gpus import GPUS, dense_peak, find_gpu, recognise
-from hpcopt.plan.units import read_bytes, read_count, read_rate
 
 # From the shapes in each model's own config.json.
 PARAMETERS = {

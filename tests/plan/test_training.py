@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from hpcopt.cli.main import main
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.grid import Grid
 from hpcopt.plan.gpus import GIB
 from hpcopt.plan.hardware import Node
 from hpcopt.plan.memory import footprints
-from hpcopt.run.planning import Card, Sighting, choose, hardware_of
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
 from hpcopt.store.plan_file import read_plan
+from hpcopt.system.console import Display
+from hpcopt.training.planning import Card, Sighting, choose, hardware_of
+from hpcopt.training.session import open_session
 from tests.plan.questions import ask, cpus, plan_json
 from tests.support import launch
 from tests.support.runs import Run

@@ -17,8 +17,8 @@ from hpcopt.cli.export import shard_bytes
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.buffers import BF16, FP16, FP32
 from hpcopt.model.nf4 import quantise
-from hpcopt.store.export import export
-from hpcopt.store.safetensors_file import Entry, into_shards
+from hpcopt.store.hf.export import export
+from hpcopt.store.hf.safetensors_file import Entry, into_shards
 from hpcopt.store.trained_model import open_model
 from tests.data.helpers import seeded
 from tests.support.launch import python

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hpcopt.run.inspection import inspect
 from hpcopt.store import checkpoint, plan_file
+from hpcopt.store.inspection import inspect
 
 GOLDEN = Path(__file__).with_name("golden")
 VERSIONS = range(1, max(checkpoint.FORMAT_VERSION, plan_file.FORMAT_VERSION) + 1)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
+from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import BF16, FP16, FP32
-from hpcopt.layout.hf_config import read_spec
 from hpcopt.layout.sharding import EMBEDDING, HEAD, Tuning, tensor_table
 from hpcopt.layout.spans import box_slices
-from hpcopt.settings import Settings
-from hpcopt.store.hf_weights import base_weights
-from hpcopt.store.source import INDEX_FILE, SINGLE_FILE, find_model
+from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE, find_model
+from hpcopt.store.hf.weights import base_weights
 from tests.support.runs import small_config, write_config
 
 CONFIG = small_config("qwen2", tie_word_embeddings=True)

@@ -27,7 +27,7 @@ def _optimizer(world, bound):
 
 def _check(world, optimizer, log, bound):
     """The centre must be the start plus the applied pushes: none lost, none doubled, none past the bound."""
-    logs = world.collect(log)
+    logs = world.allgather(log)
     applied = [
         (i, step, s) for i, theirs in enumerate(logs) for step, s in enumerate(theirs) if s is not None
     ]

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 from hpcopt.layout.defaults import with_strategy
 from hpcopt.layout.rules import check_settings, mixing_ratio
-from hpcopt.settings import OPTIONS, Settings, flag
 from hpcopt.strategy.advice import describe_totals, warnings_about, warnings_at_start
 from tests.support.launch import hpcopt
 

@@ -7,14 +7,14 @@ import h5py
 import numpy as np
 import pytest
 
+from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import replicated_spans, tied_spans
 from hpcopt.engine.engine import Engine
 from hpcopt.errors import InputError
 from hpcopt.layout.spans import box_slices, share
-from hpcopt.run import loop
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
+from hpcopt.system.console import Display
+from hpcopt.training import loop
+from hpcopt.training.session import open_session
 from tests.strategy import serial
 from tests.support.runs import Run, assert_same_bits
 

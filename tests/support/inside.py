@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import box_slices, share
-from hpcopt.run.progress import Display
-from hpcopt.run.session import open_session
-from hpcopt.settings import Settings
+from hpcopt.system.console import Display
+from hpcopt.training.session import open_session
 
 
 def first_gradient(world, values):

@@ -8,8 +8,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpcopt.layout.hf_config import ARCHITECTURES
-from hpcopt.settings import Settings
+from hpcopt.config.settings import Settings
+from hpcopt.families.hf_config import ARCHITECTURES
 
 VOCAB = 67
 
@@ -96,7 +96,7 @@ class Run:
 
 
 def _train(world, values):
-    from hpcopt.run.loop import train
+    from hpcopt.training.loop import train
 
     train(Settings.of(**values), world, quiet=True)
 

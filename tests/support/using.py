@@ -11,14 +11,14 @@ from safetensors.numpy import load_file
 
 from hpcopt.cli.main import main
 from hpcopt.comm.group import Group
-from hpcopt.run.inference import evaluate as evaluation
-from hpcopt.run.inference.generate import continuation, decoding
-from hpcopt.run.inference.loaded import open_on_ranks
-from hpcopt.run.inference.sampling import Sampling
-from hpcopt.run.progress import Display
-from hpcopt.settings import Settings
-from hpcopt.store.export import export
+from hpcopt.config.settings import Settings
+from hpcopt.inference import evaluate as evaluation
+from hpcopt.inference.generate import continuation, decoding
+from hpcopt.inference.loaded import open_on_ranks
+from hpcopt.inference.sampling import Sampling
+from hpcopt.store.hf.export import export
 from hpcopt.store.trained_model import open_model
+from hpcopt.system.console import Display
 
 ON_CPU = {"device": "cpu", "threads": 1}
 ADAPTERS = {"method": "lora", "lora_rank": 3, "lora_alpha": 6.0, "lora_targets": "all-linear"}

@@ -1,0 +1,1 @@
+"""Checks of a cluster, and batch scripts for its scheduler."""

@@ -1,0 +1,94 @@
+"""The text of a Slurm batch script that trains to the end, through as many jobs as that takes."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from hpcopt.errors import InputError
+
+_MOST_WARNING_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Allocation:
+    nodes: int
+    ranks_per_node: int
+    gpus_per_node: int
+    cpus_per_task: int
+    memory: str | None
+
+
+@dataclass(frozen=True)
+class BatchJob:
+    name: str
+    allocation: Allocation
+    seconds: float | None
+    options: Sequence[tuple[str, str | None]]
+    """Further options of sbatch, and their values if they have any."""
+    modules: Sequence[str]
+    environment: Mapping[str, str]
+    mpi: str
+    working_folder: Path
+    run_folder: Path
+    command: Sequence[str]
+
+
+def _slurm_time(seconds: float) -> str:
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    return f"{hours // 24}-{hours % 24:02d}:{minutes:02d}:00".removeprefix("0-")
+
+
+def _directive(name: str, value: object) -> str:
+    if value is None:
+        return f"#SBATCH --{name}"
+    if not str(value).isprintable():
+        raise InputError(f"--{name} {value!r} holds a line break or control character. Remove it.")
+    # sbatch reads quotes as a shell does, except that a backslash escapes within them too.
+    return f"#SBATCH --{name}=" + shlex.quote(str(value).replace("\\", "\\\\"))
+
+
+def _options(job: BatchJob) -> Iterator[tuple[str, object]]:
+    allocation = job.allocation
+    wanted = {
+        "job-name": job.name,
+        "nodes": allocation.nodes,
+        "ntasks-per-node": allocation.ranks_per_node,
+        # Not --gpus-per-task, which hides the node's other GPUs from a rank. NCCL needs to see them.
+        "gpus-per-node": allocation.gpus_per_node,
+        "cpus-per-task": allocation.cpus_per_task,
+        "mem": allocation.memory,
+        "time": job.seconds and _slurm_time(job.seconds),
+        "output": "%x-%j.log",
+        "open-mode": "append",
+        "signal": f"USR1@{min(_MOST_WARNING_SECONDS, math.ceil((job.seconds or 86400) / 10))}",
+    }
+    yield from ((name, value) for name, value in wanted.items() if value)
+    yield "requeue", None
+    yield from job.options
+
+
+def render(job: BatchJob) -> str:
+    launcher = [
+        "srun",
+        f"--mpi={job.mpi}",
+        f"--cpus-per-task={job.allocation.cpus_per_task}",
+        "--kill-on-bad-exit=1",
+    ]
+    lines = [
+        "#!/bin/bash",
+        "# Written by `hpcopt sbatch`. Submit it once; submitted again, it goes on from the newest checkpoint.",
+        *(_directive(name, value) for name, value in _options(job)),
+        "",
+        *(f"module load {shlex.quote(module)} || exit" for module in job.modules),
+        f"cd {shlex.quote(str(job.working_folder))} || exit",
+        *(f"export {name}={shlex.quote(value)}" for name, value in job.environment.items()),
+        "",
+        resources.files("hpcopt.cluster").joinpath("requeue.sh").read_text(),
+        f"train_and_requeue {shlex.quote(str(job.run_folder))} \\",
+        f"    {shlex.join(launcher)} \\",
+        f"    {shlex.join(job.command)}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""Options, their values and their units, as pure data."""

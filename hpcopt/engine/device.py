@@ -1,0 +1,116 @@
+"""What a rank runs on: its device and its share of the node's cores."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hpcopt.backend.base import Backend
+from hpcopt.backend.cuda.detect import count_gpus
+from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
+from hpcopt.engine.declare import workload_of
+from hpcopt.engine.memory import Memory, ways_to_save_memory
+from hpcopt.errors import InputError
+from hpcopt.layout.buffers import format_bytes
+from hpcopt.layout.job import Part
+
+_LIBRARY_BYTES = 256 << 20
+
+
+def _core_of(cpu: int) -> str:
+    """Hardware threads of one core share its arithmetic units, so they count once."""
+    try:
+        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
+    except OSError:
+        return str(cpu)
+
+
+def usable_cores() -> frozenset[str]:
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return frozenset(map(_core_of, cpus))
+
+
+def _quota() -> float:
+    """The cores' worth of time that a container allows."""
+    with suppress(OSError, ValueError):
+        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(allowed) / int(period)
+    return math.inf
+
+
+def thread_share(own: Collection[str], node: Sequence[Collection[str]], quota: float = math.inf) -> int:
+    """Each core is divided among the node's ranks that may run on it."""
+    sharers = Counter(core for cores in node for core in cores)
+    return max(1, math.floor(min(sum(1 / sharers[core] for core in own), quota / len(node)) + 1e-9))
+
+
+def _threads(node: Group) -> int:
+    cores = usable_cores()
+    threads = thread_share(cores, node.allgather(cores), _quota())
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(threads, int(asked)) if asked.isdigit() and int(asked) else threads
+
+
+def _choose_device(asked: str, world: Group) -> tuple[str, str]:
+    if asked == "cpu":
+        return "cpu", "as asked"
+    found = world.allgather(count_gpus())
+    lacking = [(rank, reason) for rank, (count, reason) in enumerate(found) if not count]
+    if not lacking:
+        return "cuda", "as asked" if asked == "cuda" else "every rank sees a GPU"
+    rank, reason = lacking[0]
+    reason = reason if len(lacking) == len(found) else f"on rank {rank}, {reason}"
+    with world.agreed():
+        if asked == "cuda":
+            raise InputError(f"--device cuda needs a GPU, but {reason}")
+    return "cpu", reason.split(". ")[0] if "driver was found" in reason else reason.rstrip(".")
+
+
+def open_device(settings: Settings, world: Group, node: Group) -> tuple[Backend, Settings, str]:
+    """Returns the backend, the settings with device, precision and threads decided, and why that device."""
+    device, reason = _choose_device(settings.device, world)
+    threads = min(world.allgather(_threads(node)))
+    settings = replace(settings, device="cuda" if device == "cuda" else "cpu").with_defaults(threads=threads)
+    if device == "cpu":
+        from hpcopt.backend.cpu.backend import CpuBackend
+
+        return CpuBackend(), settings, reason
+    from hpcopt.backend.cuda.backend import CudaBackend
+
+    backend = CudaBackend(node.rank)
+    precisions = set(world.allgather(backend.default_precision))
+    return backend, settings.with_defaults(precision="bf16" if precisions == {"bf16"} else "fp32"), reason
+
+
+def _start(backend: Backend, part: Part, memory: Memory, warn: Callable[[str], None]) -> None:
+    def shortage() -> str:
+        return (
+            f"a rank's buffers take {format_bytes(memory.arrangement.totals['device'])} on {backend.description}, "
+            f"and leave {format_bytes(backend.free_bytes() or 0)} for the libraries. "
+            f"Try {ways_to_save_memory(part.job)}."
+        )
+
+    # cuBLAS, cuDNN and NCCL allocate after this, and their errors do not always name memory.
+    if not backend.on_host and (backend.free_bytes() or 0) < _LIBRARY_BYTES:
+        warn(f"CUDA's libraries may fail for lack of memory: {shortage()}")
+    try:
+        backend.start(workload_of(part), memory.arrays, warn)
+    except MemoryError:
+        raise InputError(f"Out of device memory: {shortage()}") from None
+
+
+def start_backend(
+    backend: Backend, part: Part, memory: Memory, world: Group, node: Group, warn: Callable[[str], None]
+) -> None:
+    """One rank of each node goes first and compiles; the others then find its kernels in the cache."""
+    warnings: list[str] = []
+    for first in (True, False):
+        with world.agreed():
+            if first == (node.rank == 0):
+                _start(backend, part, memory, warnings.append)
+    for warning in dict.fromkeys(warning for theirs in world.allgather(warnings) for warning in theirs):
+        warn(warning)

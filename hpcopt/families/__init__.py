@@ -1,0 +1,1 @@
+"""Model families: from a config.json to a `ModelSpec`."""

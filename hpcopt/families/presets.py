@@ -1,0 +1,88 @@
+"""Shapes that can be named without a download."""
+
+from math import log
+from typing import Any
+
+from hpcopt.config.settings import TINY
+from hpcopt.errors import InputError
+from hpcopt.families.hf_config import ARCHITECTURES, read_spec
+
+BYTE_VOCAB = 257
+
+
+def _config(
+    family: str, sizes: tuple[int, int, int, int, int, int], positions: int, theta: float, **rest: Any
+) -> dict[str, Any]:
+    names = (
+        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    )
+    return {
+        "architectures": [ARCHITECTURES[family]],
+        "model_type": family,
+        **dict(zip(names.split(), sizes, strict=True)),
+        "max_position_embeddings": positions,
+        "rope_theta": theta,
+        "rms_norm_eps": 1e-6 if family.startswith("qwen") else 1e-5,
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+    } | rest
+
+
+def _llama3(hidden: int, inner: int, layers: int, heads: int, small: bool = False) -> dict[str, Any]:
+    scaling = {
+        "rope_type": "llama3",
+        "factor": 32.0 if small else 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    }
+    sizes = (128256, hidden, inner, layers, heads, 8)
+    return _config("llama", sizes, 131072, 5e5, rope_scaling=scaling, tie_word_embeddings=small)
+
+
+_TIED: dict[str, Any] = {"tie_word_embeddings": True}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    TINY: _config("llama", (BYTE_VOCAB, 128, 384, 4, 8, 4), 8192, 1e4, bos_token_id=256, eos_token_id=256),
+    "smollm2-135m": _config("llama", (49152, 576, 1536, 30, 9, 3), 8192, 1e5, **_TIED),
+    "smollm2-360m": _config("llama", (49152, 960, 2560, 32, 15, 5), 8192, 1e5, **_TIED),
+    "smollm2-1.7b": _config("llama", (49152, 2048, 8192, 24, 32, 32), 8192, 1.3e5, **_TIED),
+    "llama-2-7b": _config("llama", (32000, 4096, 11008, 32, 32, 32), 4096, 1e4),
+    "llama-2-13b": _config("llama", (32000, 5120, 13824, 40, 40, 40), 4096, 1e4),
+    "llama-2-70b": _config("llama", (32000, 8192, 28672, 80, 64, 8), 4096, 1e4),
+    "llama-3.2-1b": _llama3(2048, 8192, 16, 32, small=True),
+    "llama-3.2-3b": _llama3(3072, 8192, 28, 24, small=True),
+    "llama-3.1-8b": _llama3(4096, 14336, 32, 32),
+    "llama-3.1-70b": _llama3(8192, 28672, 80, 64),
+    "llama-3.1-405b": _llama3(16384, 53248, 126, 128),
+    "mistral-7b": _config("mistral", (32000, 4096, 14336, 32, 32, 8), 32768, 1e4, sliding_window=4096),
+    "qwen2.5-0.5b": _config("qwen2", (151936, 896, 4864, 24, 14, 2), 32768, 1e6, **_TIED),
+    "qwen2.5-1.5b": _config("qwen2", (151936, 1536, 8960, 28, 12, 2), 131072, 1e6, **_TIED),
+    "qwen2.5-7b": _config("qwen2", (152064, 3584, 18944, 28, 28, 4), 131072, 1e6),
+    "qwen2.5-72b": _config("qwen2", (152064, 8192, 29568, 80, 64, 8), 131072, 1e6),
+    "qwen3-0.6b": _config("qwen3", (151936, 1024, 3072, 28, 16, 8), 40960, 1e6, head_dim=128, **_TIED),
+    "qwen3-4b": _config("qwen3", (151936, 2560, 9728, 36, 32, 8), 40960, 1e6, head_dim=128, **_TIED),
+    "qwen3-8b": _config("qwen3", (151936, 4096, 12288, 36, 32, 8), 40960, 1e6, head_dim=128),
+    "qwen3-32b": _config("qwen3", (151936, 5120, 25600, 64, 64, 8), 40960, 1e6, head_dim=128),
+}
+
+_TYPICAL = ("smollm2-135m", "llama-3.2-1b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.1-70b", "llama-3.1-405b")
+_TYPICAL_SIZES = range(50_000_000, 2_000_000_000_001)
+
+
+def typical_config(parameters: int) -> dict[str, Any]:
+    """The nearest of a few common shapes, with its layers and then its MLP's width changed to give that size."""
+    if parameters not in _TYPICAL_SIZES:
+        raise InputError(
+            f"--parameters {parameters:,} has no typical shape. Give 50M to 2T with its letter, or use --model."
+        )
+    specs = {name: read_spec(PRESETS[name], name) for name in _TYPICAL}
+    name = min(specs, key=lambda name: abs(log(specs[name].parameters / parameters)))
+    spec = specs[name]
+    in_layers = parameters - (spec.parameters - spec.layers * spec.layer_parameters)
+    layers = max(1, round(in_layers / spec.layer_parameters))
+    wider = (in_layers / layers - spec.layer_parameters) / (3 * spec.hidden)
+    # In steps that every tensor-parallel size of the shape divides.
+    step = 8 * spec.kv_heads
+    inner = spec.intermediate + step * round(wider / step)
+    return PRESETS[name] | {"num_hidden_layers": layers, "intermediate_size": inner}

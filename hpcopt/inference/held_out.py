@@ -1,0 +1,135 @@
+"""Finds the sequences to score: the same that `train` holds out."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpcopt.comm.group import Group
+from hpcopt.config.settings import OPTIONS, TINY, Settings
+from hpcopt.data.corpus import Corpus, TokenSequences, open_corpus
+from hpcopt.data.prepare import describe_change, prepare
+from hpcopt.errors import InputError
+from hpcopt.layout.defaults import make_job
+from hpcopt.layout.rules import check_settings
+from hpcopt.store.checkpoint import Checkpoint
+from hpcopt.store.run_folder import EVAL_TOKENS, TOKENS
+from hpcopt.store.trained_model import TrainedModel
+from hpcopt.system.console import progress_bar
+
+DATA_SETTINGS = tuple(name for name, option in OPTIONS.items() if option.group == "data")
+_COLUMNS = frozenset({"text_column", "prompt_column", "completion_column"})
+_FILES = frozenset({"data", "eval_data"})
+_TOKENISING = _FILES | _COLUMNS | {"chat_template"}
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    sequences: TokenSequences
+    seq_len: int
+    lines: list[str]
+    """What was read, dropped and cut."""
+
+
+def data_settings(model: TrainedModel, asked: Settings) -> Settings:
+    """What the user left open is as in the run, or for any other model as `train` would have it."""
+    if model.checkpoint is None:
+        if not asked.given & _FILES and model.name != TINY:
+            raise InputError(
+                f"{model.name} is no run, so it has no held-out data of its own. Name the training data with "
+                "--data, or files to score whole with --eval-data."
+            )
+        default = make_job(model.spec, Settings(model=model.name, device="cpu"), 1).settings.seq_len
+        return asked.with_defaults(seq_len=default)
+    # The checkpoint holds the template itself, and its file may be gone.
+    names = set(DATA_SETTINGS) - {"chat_template"}
+    names -= _FILES if asked.given & _FILES else set()
+    names -= _COLUMNS if asked.given & _COLUMNS else set()
+    return asked.with_defaults(**{name: getattr(model.settings, name) for name in names})
+
+
+def _tokenise(model: TrainedModel, settings: Settings, folder: Path) -> list[Path]:
+    """The run's own token files serve where they still lie beside its checkpoints."""
+    tokenizer, own = model.tokenizer(settings.chat_template), not settings.given & _TOKENISING
+    names = [TOKENS] if own or not settings.eval_data else []
+    names += [EVAL_TOKENS] if settings.eval_data else []
+    run = model.checkpoint.path.absolute().parent.parent if model.checkpoint and own else folder
+    with progress_bar("Tokenising") as progress:
+        return [
+            run / name
+            if (run / name).is_file()
+            else prepare(settings, tokenizer, folder / name, progress, name == EVAL_TOKENS)
+            for name in names
+        ]
+
+
+def _token_files(model: TrainedModel, settings: Settings, folder: Path) -> list[Path]:
+    try:
+        return _tokenise(model, settings, folder)
+    except InputError as error:
+        if not settings.given & _FILES and model.checkpoint:
+            raise InputError(f"The data of the run cannot be read; name it with --data. {error}") from None
+        if settings.given & _COLUMNS or not any(getattr(settings, name) for name in _COLUMNS):
+            raise
+        with suppress(InputError):  # Other files need not have the columns that the run named.
+            return _tokenise(model, settings.with_defaults(**dict.fromkeys(_COLUMNS)), folder)
+        raise
+
+
+def _check_unchanged(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    if corpus.fingerprint != checkpoint.state.data_fingerprint:
+        change = describe_change(checkpoint.state.data_sources, corpus.sources)
+        raise InputError(
+            f"{change or 'The tokens of the data have changed'} since {checkpoint.path} was saved, so its "
+            "held-out split is gone. Put the data back, or name files with --data or --eval-data."
+        )
+
+
+def _lines(corpus: Corpus, whole_file: bool) -> list[str]:
+    """The corpus's account of itself, without the side that is trained on."""
+    lines, wanted = [], False
+    for line in corpus.describe():
+        if not line.startswith(" "):
+            wanted = line.startswith("Held" if whole_file else ("Data", "Held"))
+        lines += [line] * wanted
+    return lines
+
+
+def _open(model: TrainedModel, settings: Settings, files: list[Path], stack: ExitStack) -> HeldOut:
+    def corpus_of(*paths: Path) -> Corpus:
+        return stack.enter_context(closing(open_corpus(settings, model.spec.vocab, *paths)))
+
+    if model.checkpoint and not settings.given & _TOKENISING:
+        _check_unchanged(corpus_of(*files), model.checkpoint)
+    if not settings.eval_data and len((split := corpus_of(files[0])).held_out):
+        hint = "  as `train` holds out of this data; --eval-data scores whole files"
+        return HeldOut(
+            split.held_out, settings.seq_len, _lines(split, False) + [hint] * bool(settings.given & _FILES)
+        )
+    if not settings.eval_data and not settings.given & (_FILES | {"val_split"}):
+        raise InputError(f"The run of {model.name} held nothing out. Name files to score with --eval-data.")
+    whole = corpus_of(files[-1], files[-1])
+    note = (
+        []
+        if settings.eval_data
+        else ["  `train` would hold nothing out of this data, so all of it is scored"]
+    )
+    return HeldOut(whole.held_out, settings.seq_len, _lines(whole, True) + note)
+
+
+@contextmanager
+def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterator[HeldOut]:
+    """Collective. Each node tokenises for itself, since temporary folders are not shared."""
+    with ExitStack() as stack:
+        node = world.split_by_node()
+        with world.agreed():
+            settings = data_settings(model, asked)
+            check_settings(settings)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcopt-eval-")))
+            files = _token_files(model, settings, folder) if node.rank == 0 else []
+        files = node.bcast(files)
+        node.free()
+        with world.agreed():
+            held_out = _open(model, settings, files, stack)
+        yield held_out

@@ -1,0 +1,148 @@
+"""PEFT's folder for a LoRA adapter: what hpcopt writes into it, and how it reads one."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpcopt.config.settings import LORA_TARGETS, Settings
+from hpcopt.engine.state import Values
+from hpcopt.errors import InputError
+from hpcopt.layout.buffers import PRECISIONS
+from hpcopt.layout.spans import Box
+from hpcopt.layout.tensors import Tensor, TensorTable
+from hpcopt.store.hf.safetensors_file import read_header
+from hpcopt.store.hf.source import read_json_file
+from hpcopt.store.hf.weights import SafetensorsWeights
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OWN_BASE = "base"
+"""The subfolder for a base that was made from a seed, and so exists nowhere else."""
+PREFIX = "base_model.model."
+
+_NOTES = "hpcopt"
+_PLAIN_WHEN_UNSET = (
+    "use_dora use_qalora lora_bias fan_in_fan_out rank_pattern alpha_pattern modules_to_save "
+    "layer_replication trainable_token_indices target_parameters alora_invocation_tokens"
+)
+# Other initialisations, such as PiSSA, change the base weights as well.
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What PEFT's config has no key for. It is kept in the header of the weights."""
+
+    method: str = "lora"
+    precision: str | None = None
+    base_fingerprint: str | None = None
+
+    def metadata(self) -> dict[str, str]:
+        return {_NOTES: json.dumps(asdict(self))}
+
+
+def adapter_config(settings: Settings, base: str) -> dict[str, Any]:
+    alpha = float(settings.lora_alpha)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": settings.lora_rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": settings.lora_dropout,
+        "target_modules": list(settings.adapted),
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+class PeftAdapter:
+    """Anybody's adapter, if it is plain LoRA of one rank on the same projections of every layer."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._config = folder, read_json_file(folder / CONFIG)
+        if not (folder / WEIGHTS).is_file():
+            raise InputError(f"{folder} has no {WEIGHTS}. Copy it there, or save the adapter again.")
+        self._check_plain()
+        types, metadata = read_header(folder / WEIGHTS)
+        self.notes = _read_notes(metadata)
+        self.settings = self._settings(
+            {match[1] for name in types if (match := re.search(r"(\w+)\.lora_A\.", name))}
+        )
+
+    def _refuse(self, problem: str) -> InputError:
+        return InputError(
+            f"Cannot use {self._folder}: {problem}. hpcopt reads plain LoRA adapters; merge this one with "
+            "PEFT's merge_and_unload, and name the merged model."
+        )
+
+    def _check_plain(self) -> None:
+        config = self._config
+        if config.get("peft_type") != "LORA":
+            raise self._refuse(f"its peft_type is {config.get('peft_type')!r}")
+        for key in _PLAIN_WHEN_UNSET.split():
+            if config.get(key):
+                raise self._refuse(f"it sets {key}")
+        for key, plain in (("bias", ("none",)), ("init_lora_weights", _INITS_THAT_KEEP_THE_BASE)):
+            if config.get(key, plain[0]) not in plain:
+                raise self._refuse(f"its {key} is {config[key]!r}")
+
+    def _settings(self, targets: set[str]) -> Settings:
+        rank, alpha = self._config.get("r"), self._config.get("lora_alpha")
+        if (
+            type(rank) is not int
+            or rank < 1
+            or not isinstance(alpha, int | float)
+            or not 0 < alpha < math.inf
+        ):
+            raise self._refuse(f"its r is {rank!r} and its lora_alpha {alpha!r}, and both must be above 0")
+        if not targets or not targets <= set(LORA_TARGETS):
+            raise self._refuse(
+                f"it adapts {', '.join(sorted(targets - set(LORA_TARGETS))) or 'no projection'}"
+            )
+        return Settings.of(
+            method=self.notes.method,
+            lora_rank=rank,
+            lora_alpha=alpha * math.sqrt(rank) if self._config.get("use_rslora") else float(alpha),
+            lora_targets=",".join(sorted(targets)),
+            **({"precision": self.notes.precision} if self.notes.precision else {}),
+        )
+
+    @property
+    def base(self) -> str:
+        if (self._folder / OWN_BASE / "config.json").is_file():
+            return str(self._folder / OWN_BASE)
+        name = self._config.get("base_model_name_or_path")
+        if not name or not isinstance(name, str):
+            raise InputError(f"{self._folder / CONFIG} names no base model. Name it with --base.")
+        return name
+
+    def weights(self, table: TensorTable) -> "_Prefixed":
+        expected = {PREFIX + name: tensor for name, tensor in table.tensors.items() if tensor.is_adapter}
+        try:
+            return _Prefixed(SafetensorsWeights([self._folder / WEIGHTS], expected, str(self._folder)))
+        except InputError as error:
+            raise InputError(
+                f"{self._folder} does not fit its base model: {str(error).rpartition('. Use ')[0] or error}. "
+                "It must adapt every layer alike; name the model that it was trained on with --base."
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Prefixed:
+    stored: SafetensorsWeights
+
+    def read(self, tensor: Tensor, box: Box) -> Values:
+        return self.stored.read(replace(tensor, name=PREFIX + tensor.name), box)
+
+
+def _read_notes(metadata: Mapping[str, str]) -> Notes:
+    with suppress(KeyError, TypeError, ValueError):
+        stored = json.loads(metadata[_NOTES])
+        if stored["method"] in ("lora", "qlora") and stored["precision"] in (None, *PRECISIONS):
+            return Notes(stored["method"], stored["precision"], stored["base_fingerprint"])
+    return Notes()

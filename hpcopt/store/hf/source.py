@@ -1,0 +1,156 @@
+"""Finds the model that the user names: a preset, a folder, a config.json or a hub id."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpcopt.config.settings import TINY
+from hpcopt.errors import InputError
+from hpcopt.families.hf_config import read_spec
+from hpcopt.families.presets import BYTE_VOCAB, PRESETS
+from hpcopt.layout.spec import ModelSpec
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja"]
+_HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    """A preset, a hub id or an absolute path."""
+    config: dict[str, Any]
+    spec: ModelSpec
+    folder: Path | None
+    """Where its tokenizer and weights are, if it has any."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.folder is not None and (self.folder / "tokenizer.json").is_file()
+
+    def reads_bytes(self, from_scratch: bool) -> bool:
+        """Whether text is read byte by byte: random weights without a tokenizer have none to disagree with."""
+        return (
+            (from_scratch or self.name == TINY) and not self.has_tokenizer and self.spec.vocab >= BYTE_VOCAB
+        )
+
+    def weight_files(self) -> list[Path]:
+        files = _listed_weights(self.folder) if self.folder else []
+        if missing := [file for file in files if not file.is_file()]:
+            raise InputError(f"{missing[0]} is listed in {INDEX_FILE} but is missing. Download it again.")
+        if files:
+            return files
+        if self.folder and any(self.folder.glob("pytorch_model*.bin")):
+            raise InputError(
+                f"{self.name} has its weights in pytorch_model.bin, a pickle, which hpcopt does not read. "
+                "Convert them to safetensors with transformers' save_pretrained."
+            )
+        lack = (
+            "is a preset, a shape with no weights"
+            if self.name in PRESETS
+            else f"has no weights ({SINGLE_FILE})"
+        )
+        raise InputError(
+            f"{self.name} {lack}. "
+            "Name a folder or hub id that has them, or add --from-scratch to start from random ones."
+        )
+
+
+def read_json_file(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} holds no JSON object. Use the file that came with the model.")
+    return value
+
+
+def _listed_weights(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).is_file():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).is_file():
+        return []
+    listed = read_json_file(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(listed, dict):
+        raise InputError(f"{folder / INDEX_FILE} has no weight_map. Download it again.")
+    return [folder / name for name in sorted(set(map(str, listed.values())))]
+
+
+def find_model(name: str, weights: bool = False) -> ModelSource:
+    """A hub model is downloaded if it is not in the cache; its weights only if `weights`."""
+    if name.lower() in PRESETS and (name == TINY or not Path(name).exists()):
+        config = PRESETS[name.lower()]
+        return ModelSource(name.lower(), config, read_spec(config, name), None)
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() == ".json":
+        folder = path.absolute().parent if path.name == "config.json" else None
+        return _source(str(path.absolute()), path, folder)
+    if path.is_dir():
+        return _in_folder(str(path.absolute()), path.absolute())
+    if path.exists():
+        raise InputError(
+            f"--model {name} is a file but not a config.json. Name the model's folder; for a checkpoint, "
+            "use --resume, or `hpcopt export` first."
+        )
+    if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and path.suffix != ".json":
+        return _from_hub(name, weights)
+    raise InputError(
+        f"--model {name}: there is no such folder or file. Name one, a hub id such as "
+        f"HuggingFaceTB/SmolLM2-135M, or a preset: {', '.join(PRESETS)}."
+    )
+
+
+def _source(name: str, config_file: Path, folder: Path | None) -> ModelSource:
+    config = read_json_file(config_file)
+    return ModelSource(name, config, read_spec(config, name), folder)
+
+
+def _in_folder(name: str, folder: Path) -> ModelSource:
+    if (folder / "config.json").is_file():
+        return _source(name, folder / "config.json", folder)
+    if (folder / "adapter_config.json").is_file():
+        raise InputError(f"{name} is an adapter. Name its base model, or a model that it was merged into.")
+    raise InputError(
+        f"{name} has no config.json. Name a folder that transformers saved; for a run folder, "
+        "use --resume auto --output-dir, or `hpcopt export` first."
+    )
+
+
+def _from_hub(name: str, weights: bool) -> ModelSource:
+    """The cache comes first, so that compute nodes need no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json")
+    folder = Path(cached).parent if isinstance(cached, str) else None
+    if folder is None or not (folder / "tokenizer.json").exists():
+        try:
+            folder = _download(name, _SMALL_FILES)
+        except InputError:
+            if folder is None:
+                raise
+    source = _in_folder(name, folder)
+    if weights and not _listed_weights(folder):
+        _download(name, _SMALL_FILES, revision=folder.name)  # The cache may lack the index of the shards.
+    files = _listed_weights(folder) or [folder / SINGLE_FILE]
+    if weights and not all(file.is_file() for file in files):
+        _download(name, [str(file.relative_to(folder)) for file in files], revision=folder.name)
+    return source
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(str(snapshot_download(name, allow_patterns=patterns, revision=revision)))
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"--model {name} is no folder here, and could not be fetched from the hub ({cause}). Check the "
+            f"name; for a gated model run `hf auth login`; for offline nodes run `hf download {name}` first."
+        ) from None

@@ -1,0 +1,90 @@
+"""Reads boxes of a model's tensors from safetensors files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from hpcopt.config.settings import Settings
+from hpcopt.engine.state import Source, Values
+from hpcopt.errors import InputError
+from hpcopt.layout.sharding import EMBEDDING, HEAD, Tuning, tensor_table
+from hpcopt.layout.spans import Box, Span, box_slices
+from hpcopt.layout.tensors import Tensor
+from hpcopt.model.random_weights import RandomWeights
+from hpcopt.store.hf.source import ModelSource
+
+_FLOATS = ("F32", "BF16", "F16")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged or cannot be read ({error}). Download it again.") from None
+
+
+class SafetensorsWeights:
+    def __init__(self, files: Sequence[Path], expected: Mapping[str, Tensor], origin: str) -> None:
+        """Checks every name, shape and type at once, so that nothing is misread or left out."""
+        self._files: dict[str, Path] = {}
+        for path in files:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    self._files[name] = path
+                    _check_stored(name, file.get_slice(name), expected, path)
+        if missing := [name for name in expected if name not in self._files]:
+            raise InputError(
+                f"{origin} lacks {len(missing)} of the tensors that its config.json describes, such as "
+                f"{missing[0]}. Use weights and a config.json that belong together."
+            )
+        if HEAD in self._files and HEAD not in expected:
+            self._check_tied(expected[EMBEDDING], origin)
+
+    def _check_tied(self, embedding: Tensor, origin: str) -> None:
+        vocab, hidden = embedding.shape
+        for row in {0, vocab // 2, vocab - 1}:
+            box = (Span(row, row + 1), Span(0, hidden))
+            if not np.array_equal(self._read(HEAD, box), self._read(EMBEDDING, box)):
+                raise InputError(
+                    f"{origin} has tie_word_embeddings on, but stores an {HEAD} that differs from the "
+                    "embedding. Set tie_word_embeddings to false in its config.json."
+                )
+
+    def _read(self, name: str, box: Box) -> Values:
+        # Opened for each box, since the pages of a mapped file count as this process's memory.
+        with _opened(self._files[name]) as file:
+            return np.ascontiguousarray(file.get_slice(name)[box_slices(box)], np.float32)
+
+    def read(self, tensor: Tensor, box: Box) -> Values:
+        return self._read(tensor.name, box)
+
+
+def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: Path) -> None:
+    if name.endswith("rotary_emb.inv_freq"):
+        return
+    tensor = expected.get(name) or (expected.get(EMBEDDING) if name == HEAD else None)
+    if tensor is None:
+        raise InputError(
+            f"{path} holds {name}, which the model in its config.json does not have. "
+            "Use a dense, unquantised language model, with the config.json that belongs to it."
+        )
+    if stored.get_dtype() not in _FLOATS:
+        raise InputError(f"{path} holds {name} as {stored.get_dtype()}. Use weights in fp32, bf16 or fp16.")
+    if tuple(stored.get_shape()) != tensor.shape:
+        raise InputError(
+            f"{path} holds {name} with shape {list(stored.get_shape())}, and config.json implies "
+            f"{list(tensor.shape)}. Use weights and a config.json that belong together."
+        )
+
+
+def base_weights(source: ModelSource, settings: Settings) -> Source:
+    """What a run starts from, adapters aside."""
+    if settings.from_scratch:
+        return RandomWeights(settings.seed, source.spec.init_std)
+    return SafetensorsWeights(source.weight_files(), tensor_table(source.spec, Tuning()).tensors, source.name)

@@ -1,0 +1,1 @@
+"""The process and its node: limits, signals, locks and the terminal."""

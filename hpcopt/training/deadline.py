@@ -1,0 +1,63 @@
+"""Decides when a run must save and stop so as to end within its time limit."""
+
+import math
+import os
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable
+
+from hpcopt.config.durations import read_seconds, seconds_of
+
+_SECONDS_TO_EXIT = 2.0
+# Slow on purpose: the guess only decides when the first save is made, and that one is timed.
+_GUESSED_BYTES_PER_SECOND = 50e6
+
+
+def slurm_seconds_left(warn: Callable[[str], None]) -> float:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if not job.isdigit():
+        return math.inf
+    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
+        return int(end) - time.time()
+    try:
+        words = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
+        lines = subprocess.run(words, capture_output=True, text=True, timeout=30).stdout.split()
+    except (OSError, subprocess.TimeoutExpired):
+        lines = []
+    # The first task of an array shares its id with those that wait, which have all their time left.
+    if known := [seconds for seconds in map(seconds_of, lines) if seconds is not None]:
+        return min(known)
+    if "UNLIMITED" not in lines:
+        warn(f"squeue did not tell when job {job} ends. Give --time-limit, so that the run saves in time.")
+    return math.inf
+
+
+def seconds_left(time_limit: str | None, elapsed: float, warn: Callable[[str], None]) -> float:
+    """Until the nearer of the user's limit and Slurm's. A limit of 0 turns both off."""
+    asked = math.inf if time_limit is None else read_seconds(time_limit, "--time-limit")
+    return min(asked - elapsed, slurm_seconds_left(warn)) if asked else math.inf
+
+
+class Deadline:
+    """One rank's view. The loop tells it how long things took."""
+
+    def __init__(
+        self, left: float, checkpoint_bytes: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._clock, self._end = clock, clock() + left
+        self.steps: deque[float] = deque(maxlen=10)
+        self.meeting = self.evaluation = 0.0
+        self._save = checkpoint_bytes / _GUESSED_BYTES_PER_SECOND
+        self.save_is_guessed = checkpoint_bytes > 0
+
+    def saved(self, seconds: float) -> None:
+        self._save = seconds if self.save_is_guessed else max(self._save, seconds)
+        self.save_is_guessed = False
+
+    def is_near(self, steps_to_evaluation: int) -> bool:
+        """Whether less is left than two steps, two saves, and what else may come before the next save."""
+        reserve = 2 * (max(self.steps, default=0.0) + self._save) + self.meeting + _SECONDS_TO_EXIT
+        if steps_to_evaluation <= 2:
+            reserve += self.evaluation
+        return self._clock() + reserve >= self._end

@@ -1,0 +1,150 @@
+"""Plans a run on the ranks that were started, and refuses one that cannot fit."""
+
+import ctypes
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpcopt.backend.cpu import memory as host_memory
+from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
+from hpcopt.errors import InputError
+from hpcopt.layout.job import Job
+from hpcopt.layout.spec import ModelSpec
+from hpcopt.plan.command import with_plan
+from hpcopt.plan.figures import Figures, figures_of
+from hpcopt.plan.gpus import described_memory, recognise
+from hpcopt.plan.hardware import Hardware, Node
+from hpcopt.plan.memory import footprints, gpu_runtime, tightest
+from hpcopt.plan.methods import settle_method
+from hpcopt.plan.rates import default_rates
+from hpcopt.plan.remedies import explain_misfit
+from hpcopt.plan.search import Question, best_layouts, closest_layout
+from hpcopt.plan.this_machine import local_node
+from hpcopt.store.plan_file import read_plan
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What one node's ranks see."""
+
+    node: Node
+    host_now: int | None
+    """The memory that is free, and what the ranks hold already."""
+    cards: Sequence[Card]
+    """One for each rank, or none."""
+
+
+def _look(settings: Settings, backend: Any, node: Group) -> Sighting | None:
+    """Collective. The node's first rank gets the result."""
+    card = None
+    if not backend.on_host:
+        free = backend.free_bytes()
+        card = Card(backend.description, backend.uuid, described_memory(backend.description) or free, free)
+    cards, resident = zip(*node.allgather((card, host_memory.peak_bytes())), strict=True)
+    if node.rank:
+        return None
+    free = host_memory.free_bytes()
+    now = None if free is None else free + sum(resident)
+    return Sighting(local_node(node.size, settings.offload_dir), now, cards if card else ())
+
+
+def hardware_of(sightings: Sequence[Sighting]) -> tuple[Hardware, Hardware]:
+    """The hardware as it is built, and as much of it as is free now."""
+    built = Hardware("cpu", tuple(seen.node for seen in sightings))
+    now = Hardware("cpu", tuple(replace(seen.node, host_bytes=seen.host_now) for seen in sightings))
+    cards = [card for seen in sightings for card in seen.cards]
+    if not cards:
+        return built, now
+    sharers = Counter(card.uuid for card in cards)
+    smallest = min(cards, key=lambda card: card.total_bytes // sharers[card.uuid])
+    built = replace(
+        built,
+        device="cuda",
+        device_bytes=smallest.total_bytes // sharers[smallest.uuid],
+        gpu=recognise(smallest.name),
+        ranks_per_gpu=max(sharers.values()),
+    )
+    # The runtime's allowance is only an assumption, so no run is refused for it.
+    free = min(card.free_bytes // sharers[card.uuid] for card in cards) + gpu_runtime(built.ranks)
+    return built, replace(built, nodes=now.nodes, device_bytes=free)
+
+
+def _fitting(question: Question) -> Job | None:
+    """Within the target if possible, and otherwise within all the memory."""
+    for limit in (question.limit, 1.0):
+        if layouts := best_layouts(replace(question, limit=limit)):
+            return layouts[0].job
+    return None
+
+
+def _misfit(question: Question) -> InputError:
+    """Names the memory that is really free, without the allowance that `hardware_of` adds back."""
+    now = question.hardware
+    if now.device_bytes:
+        now = replace(now, device_bytes=max(1, now.device_bytes - gpu_runtime(now.ranks)))
+    question = replace(question, hardware=now)
+    return InputError(explain_misfit(replace(question, limit=1.0), closest_layout(question))[0])
+
+
+def choose(
+    spec: ModelSpec, settings: Settings, built: Hardware, now: Hardware
+) -> tuple[Job, Figures, list[str]]:
+    """Returns warnings too. What is free now matters only where the usual choice does not fit into it."""
+    question = Question(spec, settings, built, default_rates(built, settings), settings.target_utilization)
+    question, warnings = settle_method(question), []
+    job = usual = _fitting(question)
+    if job is None or tightest(footprints(job), now).utilization > 1:
+        question = replace(question, hardware=now)
+        if usual and settings.strategy != "sync":
+            question = question.fixing(tp=usual.grid.tp, pp=usual.grid.pp)
+        if (job := _fitting(question)) is None:
+            raise _misfit(question)
+        if usual:
+            warnings.append(
+                "Other programs hold memory that the usual layout needs, so a leaner one is used."
+            )
+    figures = figures_of(replace(question, limit=1.0), job)
+    if (demand := tightest(footprints(job), question.hardware)).utilization > question.limit:
+        warnings.append(f"Memory is tight: {demand}, which is over --target-utilization {question.limit:g}.")
+    return replace(job, settings=replace(job.settings, kept=settings.kept)), figures, warnings
+
+
+def take_plan(settings: Settings, world: Group, warn: Callable[[str], None]) -> Settings:
+    """Collective. Fills in what `--plan` holds."""
+    if (name := settings.plan) is None:
+        return settings
+    filled, ranks = world.once(lambda: (with_plan(settings), read_plan(Path(name).expanduser()).grid.size))
+    if ranks != world.size:
+        warn(
+            f"{name} was planned for {ranks:,} ranks and this job has {world.size:,}, so its figures do not hold."
+        )
+    return filled
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what tokenising and loading have freed, and a plan leaves no room for that."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def plan_run(
+    spec: ModelSpec, settings: Settings, backend: Any, world: Group, node: Group, warn: Callable[[str], None]
+) -> tuple[Job, Figures]:
+    """Collective. One rank decides, so that all agree."""
+    sightings = [seen for seen in world.allgather(_look(settings, backend, node)) if seen]
+    job, figures, warnings = world.once(lambda: choose(spec, settings, *hardware_of(sightings)))
+    for warning in warnings:
+        warn(warning)
+    return job, figures

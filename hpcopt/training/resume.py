@@ -1,0 +1,209 @@
+"""Finds the checkpoint to go on from, and holds the resumed run to what it was."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields, replace
+from pathlib import Path
+
+from hpcopt.comm.group import Group
+from hpcopt.config.durations import read_seconds
+from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.data.corpus import Corpus
+from hpcopt.data.prepare import describe_change
+from hpcopt.errors import DamagedFileError, InputError
+from hpcopt.layout.spec import ModelSpec
+from hpcopt.store.checkpoint import Checkpoint, list_checkpoints, step_of
+from hpcopt.store.plan_file import read_plan
+from hpcopt.store.run_folder import (
+    CHECKPOINTS,
+    DAMAGED_SUFFIX,
+    PLAN,
+    PULSE,
+    RunFolder,
+    has_finished,
+    holds_run,
+)
+from hpcopt.system.watchdog import Watchdog
+
+_LENGTH = frozenset({"max_steps", "epochs"})
+_LAYOUT = frozenset(
+    {"tp", "pp", "tp_uneven", "sequence_parallel", "zero", "recompute", "offload", "micro_batch_size"}
+)
+_MAY_MOVE = frozenset({"model", "data", "eval_data", "chat_template"})
+"""Paths, whose content is compared instead."""
+_FOLLOW_REPLICAS = frozenset(
+    {"sync_every", "easgd_rho", "max_staleness", "expected_staleness", "push_weight"}
+)
+_CARRIED_ON = frozenset(
+    {"precision", "deterministic", "save_every", "save_contents", "keep_checkpoints", "eval_every"}
+)
+_SHAPING = (
+    frozenset(name for name, option in OPTIONS.items() if option.group not in ("layout", "run"))
+    - _LENGTH
+    - _LAYOUT
+    - _MAY_MOVE
+)
+
+
+def _named_folder(settings: Settings) -> Path | None:
+    if "output_dir" in settings.given:
+        return Path(settings.output_dir).expanduser()
+    if settings.resume == "auto":
+        raise InputError("--resume auto needs --output-dir, the folder of the run. Add it.")
+    if settings.resume and Path(settings.resume).parent.name == CHECKPOINTS:
+        return Path(settings.resume).expanduser().parent.parent
+    return None
+
+
+def check_times(settings: Settings) -> float:
+    """Returns the hang timeout."""
+    read_seconds(settings.time_limit or "0", "--time-limit")
+    return read_seconds(settings.hang_timeout, "--hang-timeout")
+
+
+@contextmanager
+def claim_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFolder | None, Watchdog]]:
+    """Comes before any look at the folder, so that what is seen there stays true. Rank 0 holds the claim."""
+    with ExitStack() as stack:
+        with world.agreed():
+            timeout = check_times(settings)
+            folder, named = None, _named_folder(settings)
+            if world.rank == 0:
+                folder = RunFolder(named) if named else RunFolder.named_after(settings.model)
+                stack.callback(folder.close)
+        path = world.bcast(folder.path if folder else Path())
+        yield path, folder, stack.enter_context(closing(Watchdog(timeout, path / PULSE, world.rank)))
+
+
+def _candidates(settings: Settings, folder: Path) -> list[Path]:
+    """Newest first. Refuses whatever would overwrite a run."""
+    own = list_checkpoints(folder)
+    if settings.resume == "auto":
+        if not own and has_finished(folder):
+            raise InputError(f"{folder} holds a finished run without checkpoints. Use another --output-dir.")
+        if not own and any((folder / CHECKPOINTS).glob(f"*{DAMAGED_SUFFIX}")):
+            raise InputError(
+                f"{folder} has only damaged checkpoints, and the run is not started afresh. "
+                "Put a whole one back, or use another --output-dir."
+            )
+        return own[::-1]
+    named = [] if settings.resume is None else [Path(settings.resume).expanduser()]
+    if named and named[0].is_dir():
+        raise InputError(f"--resume {named[0]} is a folder. Use --resume auto --output-dir {named[0]}.")
+    continues = bool(named and own and named[0].exists() and named[0].samefile(own[-1]))
+    if holds_run(folder) and not continues and (not named or named[0].exists()):
+        raise InputError(
+            f"{folder} already holds a run, which is never overwritten. "
+            "Use another --output-dir, or --resume auto to go on from its newest checkpoint."
+        )
+    return named
+
+
+def _open_verified(path: Path, world: Group, own: bool) -> Checkpoint:
+    with world.agreed(), closing(Checkpoint(path)) as checkpoint:
+        if own and checkpoint.state.step != step_of(path):
+            raise InputError(
+                f"{path} holds step {checkpoint.state.step}. Give it its own name, or move it away."
+            )
+        checkpoint.verify(list(checkpoint.checksums)[world.rank :: world.size])
+    return Checkpoint(path)
+
+
+def find_checkpoint(
+    settings: Settings, folder: Path, world: Group, warn: Callable[[str], None]
+) -> Checkpoint | None:
+    candidates = world.once(lambda: _candidates(settings, folder))
+    for path in candidates:
+        try:
+            return _open_verified(path, world, own=settings.resume == "auto")
+        except DamagedFileError as error:
+            if settings.resume != "auto":
+                raise
+            if path == candidates[-1]:
+                error.args = (
+                    f"No checkpoint in {folder} is whole, and the run is not started afresh. {error}",
+                )
+                raise
+            warn(f"Passing over step {step_of(path)}: {str(error).rpartition(' Use an earlier')[0]}")
+    return None
+
+
+def _check_same_origin(name: str, checkpoint: Checkpoint) -> None:
+    """A full fine-tune keeps nothing of its first weights to compare, so the name must do. A folder may move."""
+    saved, path = checkpoint.settings, Path(name).expanduser()
+    before = Path(saved.model)
+    if saved.method != "full" or saved.from_scratch or name == saved.model:
+        return
+    moved = before.is_absolute() and not before.exists()
+    if not (moved or (path.exists() and before.exists() and path.samefile(before))):
+        raise InputError(
+            f"--model is {name}, but {checkpoint.path} was trained from {saved.model}. "
+            "Drop the flag to go on, or start a new run in another --output-dir."
+        )
+
+
+def inherit(settings: Settings, checkpoint: Checkpoint, ranks: int) -> Settings:
+    """Takes from the checkpoint what the user left open, and refuses a change to what shaped the run."""
+    saved = checkpoint.settings
+    if settings.method == "auto":  # It chose once, and the checkpoint holds the outcome.
+        settings = replace(settings, method=saved.method)
+    for name in sorted(_SHAPING & settings.given):
+        if getattr(settings, name) != getattr(saved, name):
+            raise InputError(
+                f"{flag(name)} is {getattr(settings, name)}, but {checkpoint.path} was trained with "
+                f"{getattr(saved, name)}. Drop the flag to go on, or export the run and start a new one from it."
+            )
+    names = set(_SHAPING | _MAY_MOVE | _CARRIED_ON)
+    if not settings.given & _LENGTH:
+        names |= _LENGTH
+    same_grid = all(getattr(settings, name) == getattr(saved, name) for name in settings.given & {"tp", "pp"})
+    if same_grid and ranks % (saved.tp * saved.pp) == 0:
+        offload = settings.offload if "offload" in settings.given else saved.offload
+        names |= _LAYOUT - ({"micro_batch_size"} - saved.given)
+        names |= {"offload_dir"} if "none" not in (saved.offload, offload) else set()
+    names -= settings.given
+    settings = replace(settings, **{name: getattr(saved, name) for name in names})
+    if ranks != checkpoint.state.layout["dp"] * settings.tp * settings.pp:
+        names -= _FOLLOW_REPLICAS - saved.given
+    return replace(settings, kept=frozenset(names), given=settings.given | (names & saved.given))
+
+
+def start_again(settings: Settings, folder: Path, warn: Callable[[str], None]) -> Settings:
+    """For a run that ended before its first checkpoint. Flags that describe a run replace it; none repeat it."""
+    if not holds_run(folder):
+        return settings
+    warn(f"{folder} has no checkpoint yet, so its run starts again from step 0.")
+    if settings.given & (_SHAPING | _MAY_MOVE) or not (folder / PLAN).exists():
+        return settings
+    saved = read_plan(folder / PLAN).settings
+    names = saved.given & (_SHAPING | _MAY_MOVE | _LENGTH | _LAYOUT | _CARRIED_ON | {"offload_dir"})
+    names -= settings.given
+    return replace(settings, **{name: getattr(saved, name) for name in names}, given=settings.given | names)
+
+
+def check_same_model(spec: ModelSpec, name: str, checkpoint: Checkpoint) -> None:
+    for field in fields(spec):
+        now, then = getattr(spec, field.name), getattr(checkpoint.spec, field.name)
+        if now != then:
+            raise InputError(
+                f"--model {name} has {field.name} {now}, but {checkpoint.path} was trained with {then}. "
+                f"Use the model that it came from, {checkpoint.settings.model}."
+            )
+    _check_same_origin(name, checkpoint)
+
+
+def check_same_base(fingerprint: str | None, name: str, checkpoint: Checkpoint) -> None:
+    if fingerprint != checkpoint.state.base_fingerprint:
+        raise InputError(
+            f"The weights of {name} are not those that the adapters in {checkpoint.path} were trained on. "
+            f"Give --model the base model as it was then ({checkpoint.settings.model})."
+        )
+
+
+def check_same_data(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    if corpus.fingerprint != checkpoint.state.data_fingerprint:
+        change = describe_change(checkpoint.state.data_sources, corpus.sources)
+        raise InputError(
+            f"{change or 'The tokens of the data have changed'} since {checkpoint.path} was saved. "
+            "Put the data and its tokenizer back as they were, or export the run and start a new one from it."
+        )

@@ -1,0 +1,242 @@
+"""Sets a run up. Every check comes before the first step, and a refusal leaves no file behind."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from hpcopt.backend.base import Backend
+from hpcopt.comm.group import Group
+from hpcopt.comm.ranks import Ranks
+from hpcopt.config.settings import TINY, Settings
+from hpcopt.data.corpus import Corpus, open_corpus
+from hpcopt.data.prepare import prepare
+from hpcopt.data.tokenizer import Tokenizer, load_tokenizer
+from hpcopt.engine.declare import declare
+from hpcopt.engine.device import open_device, start_backend
+from hpcopt.engine.engine import Engine
+from hpcopt.engine.memory import Memory
+from hpcopt.engine.state import Source
+from hpcopt.errors import InputError
+from hpcopt.hdf5.checksum import MODULUS
+from hpcopt.layout.defaults import with_length
+from hpcopt.layout.job import Job, Part
+from hpcopt.layout.rules import check_settings
+from hpcopt.model.random_weights import RandomWeights
+from hpcopt.plan.command import switches_in_use, with_absolute_paths
+from hpcopt.plan.figures import Figures
+from hpcopt.plan.search import SEARCHED
+from hpcopt.plan.text import describe_fit
+from hpcopt.store import snapshot
+from hpcopt.store.checkpoint import Checkpoint, RunState
+from hpcopt.store.hf.source import ModelSource, find_model
+from hpcopt.store.hf.weights import base_weights
+from hpcopt.store.kept_tokenizer import files_to_keep
+from hpcopt.store.run_folder import EVAL_TOKENS, TOKENS, RunFolder
+from hpcopt.strategy.advice import warnings_at_start
+from hpcopt.system.console import Display, progress_bar
+from hpcopt.system.watchdog import Watchdog
+from hpcopt.training import resume
+from hpcopt.training.planning import plan_run, return_freed_memory, take_plan
+from hpcopt.training.warnings import doubts
+
+
+@dataclass(frozen=True)
+class Session:
+    engine: Engine
+    source: ModelSource
+    corpus: Corpus
+    sequences: int
+    """In the whole run."""
+    path: Path
+    folder: RunFolder | None
+    """On rank 0."""
+    tokenizer_files: dict[str, str]
+    base_fingerprint: str | None
+    resumed: RunState | None
+    display: Display
+    watchdog: Watchdog
+    plan_figures: Figures
+
+    @property
+    def job(self) -> Job:
+        return self.engine.part.job
+
+
+def shortfall(settings: Settings, resumed: RunState | None) -> int:
+    return resumed.step * settings.global_batch_size - resumed.sequences if resumed else 0
+
+
+@contextmanager
+def open_session(settings: Settings, world: Group, display: Display) -> Iterator[Session]:
+    with ExitStack() as stack:
+        yield _Opening(world, display, stack).open(settings)
+
+
+def tokenizer_for(source: ModelSource, settings: Settings) -> Tokenizer:
+    if source.reads_bytes(settings.from_scratch):
+        return load_tokenizer(None, settings.chat_template)
+    if source.folder is None:
+        return Tokenizer({}, source.name)
+    return load_tokenizer(source.folder, settings.chat_template)
+
+
+class _Opening:
+    def __init__(self, world: Group, display: Display, stack: ExitStack) -> None:
+        self._world, self._display, self._stack = world, display, stack
+        self._checkpoint: Checkpoint | None = None
+
+    def open(self, settings: Settings) -> Session:
+        world, stack = self._world, self._stack
+        node = world.split_by_node()
+        settings = take_plan(settings, world, self._display.warn)
+        path, folder, watchdog = stack.enter_context(resume.claim_folder(settings, world))
+        settings = self._settle(replace(settings, output_dir=str(path.absolute())), path)
+        source, base = self._find_model(settings)
+        backend, settings, reason = open_device(replace(settings, model=source.name), world, node)
+        job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
+        ranks = Ranks.arrange(world, node, job.grid)
+        corpus, tokenizer_files = self._open_data(job.settings, source, path)
+        job, sequences = self._with_length(job, corpus)
+        self._describe(job, source, corpus, backend, reason, figures)
+        engine = self._build(Part(job, ranks.position), ranks, node, backend)
+        fingerprint = self._load(engine, source, base)
+        return_freed_memory()
+        node.free()
+        resumed = self._checkpoint.state if self._checkpoint else None
+        return Session(
+            engine,
+            source,
+            corpus,
+            sequences,
+            path,
+            folder,
+            tokenizer_files,
+            fingerprint,
+            resumed,
+            self._display,
+            watchdog,
+            figures,
+        )
+
+    def _settle(self, settings: Settings, path: Path) -> Settings:
+        self._checkpoint = resume.find_checkpoint(settings, path, self._world, self._display.warn)
+        if self._checkpoint is None:
+            settings = self._world.once(partial(resume.start_again, settings, path, self._display.warn))
+        with self._world.agreed():
+            if settings.model.lower() == TINY and (self._checkpoint is None or "model" in settings.given):
+                settings = replace(settings, from_scratch=True)
+            if self._checkpoint:
+                self._stack.callback(self._checkpoint.close)
+                planned = settings.kept & frozenset(SEARCHED)
+                settings = resume.inherit(settings, self._checkpoint, self._world.size)
+                settings = replace(settings, kept=settings.kept | planned)
+            check_settings(settings)
+        return settings
+
+    def _find_model(self, settings: Settings) -> tuple[ModelSource, Source | None]:
+        """A resumed full fine-tune needs nothing of the weights that it started from."""
+        needs_base = self._checkpoint is None or settings.method != "full"
+
+        def find() -> tuple[ModelSource, Source | None]:
+            source = find_model(settings.model, weights=needs_base and not settings.from_scratch)
+            if self._checkpoint:
+                resume.check_same_model(source.spec, source.name, self._checkpoint)
+            return source, base_weights(source, settings) if needs_base else None
+
+        return self._world.once(find)
+
+    def _open_data(
+        self, settings: Settings, source: ModelSource, path: Path
+    ) -> tuple[Corpus, dict[str, str]]:
+        kept: dict[str, str] = {}
+
+        def tokenise() -> tuple[Path, Path | None]:
+            tokenizer = tokenizer_for(source, settings)
+            with progress_bar("Tokenising") as progress:
+                tokens = prepare(settings, tokenizer, path / TOKENS, progress)
+                held_out = (
+                    prepare(settings, tokenizer, path / EVAL_TOKENS, progress, True)
+                    if settings.eval_data
+                    else None
+                )
+            kept.update(files_to_keep(tokenizer, tokens))
+            return tokens, held_out
+
+        files = self._world.once(tokenise)
+        with self._world.agreed():
+            corpus = self._stack.enter_context(closing(open_corpus(settings, source.spec.vocab, *files)))
+            if self._checkpoint:
+                resume.check_same_data(corpus, self._checkpoint)
+        return corpus, kept
+
+    def _with_length(self, job: Job, corpus: Corpus) -> tuple[Job, int]:
+        resumed = self._checkpoint.state if self._checkpoint else None
+        settings, sequences = with_length(job.settings, len(corpus.train), shortfall(job.settings, resumed))
+        with self._world.agreed():
+            if resumed and sequences < resumed.sequences:
+                raise InputError(
+                    f"The run would end at step {settings.max_steps}, and its checkpoint is at step "
+                    f"{resumed.step}. Raise --max-steps or --epochs, or drop them."
+                )
+        return replace(job, settings=with_absolute_paths(settings)), sequences
+
+    def _describe(
+        self, job: Job, source: ModelSource, corpus: Corpus, backend: Backend, reason: str, figures: Figures
+    ) -> None:
+        if not self._display.loud:
+            return
+        s, grid, say = job.settings, job.grid, self._display.say
+        adapters = f"; {s.method} trains {job.whole_table.trained_parameters:,} at rank {s.lora_rank}"
+        trained = "" if s.method == "full" else adapters
+        say(
+            f"Model: {source.name}, {job.spec.parameters:,} parameters{', from scratch' * s.from_scratch}{trained}"
+        )
+        if source.name != TINY and source.reads_bytes(s.from_scratch):
+            say("  it has no tokenizer.json, so text is read as bytes")
+        for line in corpus.describe():
+            say(line)
+        threads = f", {s.threads} thread{'s' * (s.threads > 1)} a rank" if backend.on_host else ""
+        say(f"Device: {backend.description} ({reason}), {s.precision}{threads}")
+        exchange = "" if s.strategy == "sync" else f" every {s.sync_every} step{'s' * (s.sync_every > 1)}"
+        say(f"Layout: tp {grid.tp} x pp {grid.pp} x dp {grid.dp}, {s.strategy}{exchange}")
+        if switches := switches_in_use(s):
+            say(f"  with {switches}")
+        say(describe_fit(figures))
+        say(
+            f"Steps: {s.max_steps:,} of {s.global_batch_size} x {s.seq_len:,} tokens (micro-batch "
+            f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
+        )
+        for text in (*warnings_at_start(s, grid.dp), *doubts(job, source.name, len(corpus.held_out))):
+            self._display.warn(text)
+
+    def _build(self, part: Part, ranks: Ranks, node: Group, backend: Backend) -> Engine:
+        with self._world.agreed():
+            memory = self._stack.enter_context(closing(Memory(part.job, declare(part), backend)))
+        start_backend(backend, part, memory, self._world, node, self._display.warn)
+        return Engine(part, ranks, backend, memory)
+
+    def _load(self, engine: Engine, source: ModelSource, base: Source | None) -> str | None:
+        """Returns the fingerprint of the frozen weights."""
+        world, checkpoint, job = self._world, self._checkpoint, engine.part.job
+        adapts = job.settings.method != "full"
+        with world.agreed():
+            frozen = engine.state.load_frozen(base) if base and adapts else 0
+        fingerprint = f"{sum(engine.ranks.replica.allgather(frozen)) % MODULUS:016x}" if adapts else None
+        with world.agreed():
+            if checkpoint:
+                resume.check_same_base(fingerprint, source.name, checkpoint)
+                snapshot.restore(engine, checkpoint)
+            else:
+                assert base
+                engine.state.load_weights(
+                    RandomWeights(job.settings.seed, job.spec.init_std) if adapts else base
+                )
+        engine.strategy.start(checkpoint.state.step if checkpoint else 0, fresh_centre=checkpoint is None)
+        if checkpoint:
+            self._display.say(f"Resuming after step {checkpoint.state.step} from {checkpoint.path}")
+            for line in snapshot.describe_restart(job, checkpoint):
+                self._display.say(line)
+            checkpoint.close()
+        return fingerprint

@@ -1,0 +1,90 @@
+"""summary.json, and the last lines that a run prints."""
+
+import platform
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+import h5py
+
+from hpcopt import __version__
+from hpcopt.comm.mpi import library_version
+from hpcopt.hdf5.writer import route
+from hpcopt.plan.memory import savings
+from hpcopt.store.checkpoint import checkpoint_path
+from hpcopt.strategy.advice import describe_totals, warnings_about
+from hpcopt.system.console import format_loss, format_seconds
+from hpcopt.training.memory_report import describe_memory, rank_report
+from hpcopt.training.metrics import Totals
+from hpcopt.training.session import Session
+
+
+def versions() -> dict[str, str]:
+    return {
+        "hpcopt": __version__,
+        "python": platform.python_version(),
+        **{name: metadata.version(name) for name in ("numpy", "numba", "mpi4py", "h5py")},
+        "hdf5": h5py.version.hdf5_version,
+        "mpi": library_version(),
+    }
+
+
+def summarise(session: Session, step: int, totals: Totals) -> dict[str, Any]:
+    """Collective; every rank gets the same."""
+    engine, job, world = session.engine, session.job, session.engine.ranks.world
+    ranks = world.allgather({"host": platform.node(), **asdict(engine.part.position), **rank_report(engine)})
+    strategy = engine.strategy.totals()
+
+    def assemble() -> dict[str, Any]:
+        return {
+            "status": "completed" if step == job.settings.max_steps else "stopped",
+            "steps": step,
+            **asdict(totals),
+            "tokens_per_s": totals.tokens / totals.seconds,
+            "parameters": job.spec.parameters,
+            "trainable_parameters": job.whole_table.trained_parameters,
+            "layout": asdict(job.grid),
+            "ranks": ranks,
+            "saved_bytes": savings(job),
+            "strategy": strategy,
+            "device": engine.backend.description,
+            "providers": engine.backend.providers,
+            "transport": engine.transports.description,
+            "hdf5_route": route(),
+            "settings": job.settings.to_json(),
+            "versions": versions(),
+        }
+
+    return world.once(assemble)
+
+
+def describe_ending(session: Session, summary: Mapping[str, Any], saved_step: int | None) -> Iterator[str]:
+    yield from describe_totals(summary["strategy"])
+    for text in warnings_about(summary["strategy"]):
+        session.display.warn(text)
+    yield from describe_memory(summary["ranks"], summary["saved_bytes"])
+    if summary["skipped"]:
+        yield f"Updates skipped for a gradient that was not finite: {summary['skipped']:,}"
+    if summary["without_targets"]:
+        yield f"Steps without a target: {summary['without_targets']:,}"
+    completed = summary["status"] == "completed"
+    held_out = ""
+    if completed and summary["eval_loss"] is not None:
+        before = summary["initial_eval_loss"]
+        held_out = (
+            f", held-out loss {'' if before is None else f'{before:.4f} -> '}{summary['eval_loss']:.4f}"
+        )
+    yield (
+        f"{'Finished' if completed else 'Stopped'} at step {summary['steps']:,} after "
+        f"{format_seconds(summary['seconds'])}, {summary['tokens_per_s']:,.0f} tokens/s: "
+        f"loss {format_loss(summary['loss'])}{held_out}"
+    )
+    folder = shlex.quote(str(session.path))
+    if saved_step is None:
+        yield f"Metrics are in {folder}; no checkpoint was saved (--save-every 0)"
+    elif completed:
+        yield f"The model is in {checkpoint_path(session.path, saved_step)}"
+    else:
+        yield f"Go on from step {saved_step:,} with --resume auto --output-dir {folder}"

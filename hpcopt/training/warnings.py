@@ -1,0 +1,40 @@
+"""Warnings about a run that can start, but probably not as it was meant.
+
+None is an error, since the same flags must still work when a run resumes on fewer ranks.
+"""
+
+from hpcopt.config.settings import TINY, flag
+from hpcopt.layout.job import Job
+
+
+def doubts(job: Job, model: str, held_out_sequences: int) -> list[str]:
+    s, grid, real = job.settings, job.grid, model != TINY
+    idle = {
+        "zero": (grid.dp == 1, "there is one replica"),
+        "sequence_parallel": (grid.tp == 1, "--tp is 1"),
+        "tp_uneven": (grid.tp == 1 and "tp" in s.given, "--tp is 1"),
+        "eval_every": (not held_out_sequences, "nothing is held out"),
+        "recompute": (
+            s.recompute >= job.spec.layers and grid.pp == 1,
+            f"the model has {job.spec.layers} layers",
+        ),
+    }
+    others = {
+        "There is no --data, so these weights are trained on the sources of Python's standard library.": (
+            not s.data and not s.from_scratch
+        ),
+        f"--method {s.method} with --from-scratch trains adapters on frozen random weights.": (
+            real and s.from_scratch and s.method != "full"
+        ),
+        f"The run ends within its {s.warmup_steps:,} --warmup-steps, before the rate reaches its peak.": (
+            s.warmup_steps > (s.max_steps or 0)
+        ),
+        "With --save-every 0 nothing is saved at --stop-after, so the run cannot be resumed.": (
+            s.stop_after is not None and not any(s.save_interval)
+        ),
+    }
+    return [
+        f"{flag(name)} does nothing here: {reason}."
+        for name, (applies, reason) in idle.items()
+        if applies and name in s.given and getattr(s, name)
+    ] + [text for text, applies in others.items() if applies]

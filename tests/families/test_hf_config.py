@@ -1,0 +1,60 @@
+import pytest
+
+from hpcopt.errors import InputError
+from hpcopt.families.hf_config import read_spec
+from hpcopt.layout.spec import Rope
+from tests.support.runs import small_config
+
+
+def spec(family="llama", **changes):
+    return read_spec(small_config(family, **changes), "config.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": None}, "model_type is None"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*experts"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "one flat table"),
+        ({"rope_scaling": {"type": "linear"}}, "no factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"layer_types": ["linear_attention"] * 3}, "linear_attention"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"head_dim": 7}, "even"),
+        ({"hidden_size": "40"}, "hidden_size is '40'"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"vocab_size": None}, "no vocab_size"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+    ],
+)
+def test_what_would_be_misread_is_refused_by_name(changes, named):
+    with pytest.raises(InputError, match=f"config.json: .*{named}"):
+        spec(**changes)
+
+
+def test_rope_theta_wherever_it_stands():
+    assert spec().rope == Rope(1e4)
+    assert spec(rope_theta=500000, rope_scaling=None).rope == Rope(5e5)
+    assert spec(rope_parameters={"rope_theta": 1000000, "rope_type": "default"}).rope == Rope(1e6)
+    assert spec(rope_theta=5.0, rope_scaling={"type": "linear", "factor": 2}).rope == Rope(5.0, "linear", 2.0)
+
+
+def test_absent_heads_follow_the_others():
+    found = spec(num_key_value_heads=None, head_dim=None, hidden_size=48)
+    assert (found.kv_heads, found.head_dim) == (8, 6)
+
+
+def test_windows():
+    assert spec("mistral").windows == (9, 9, 9)
+    assert spec("llama", sliding_window=9).windows == (0, 0, 0)
+    assert spec("qwen2", sliding_window=9, use_sliding_window=False, max_window_layers=0).windows == (0, 0, 0)
+    assert spec("qwen2", sliding_window=9, use_sliding_window=True, max_window_layers=1).windows == (0, 9, 9)

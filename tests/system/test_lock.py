@@ -1,0 +1,101 @@
+"""One job to a folder."""
+
+import errno
+import fcntl
+import json
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from hpcopt.errors import HpcoptError, InputError
+from hpcopt.store.run_folder import Metrics, RunFolder
+from hpcopt.system import lock
+from hpcopt.system.lock import Claim
+from tests.training.faults import files_limited_to
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(lock, "SECONDS_TO_DIE", 0.1)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.02)
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+
+
+@pytest.fixture
+def other_nodes(monkeypatch, no_locks):
+    names = iter(range(100))
+    monkeypatch.setattr(lock, "_machine", lambda: f"node {next(names)}")
+
+
+@pytest.mark.parametrize("place", [None, "no_locks", "other_nodes"])
+def test_a_second_job_is_refused_until_the_first_has_ended(tmp_path, request, place):
+    if place:
+        request.getfixturevalue(place)
+    first = Claim(tmp_path / "lock")
+    with pytest.raises(InputError, match=r"Another job.* is writing to"):
+        Claim(tmp_path / "lock")
+    first.confirm()
+    first.release()
+    Claim(tmp_path / "lock").release()
+
+
+def killed_holder(path):
+    code = "from hpcopt.system.lock import *; import sys; Claim(Path(sys.argv[1])); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -9
+    assert json.loads(path.read_text())["token"]
+
+
+@pytest.mark.parametrize("place", [None, "no_locks", "other_nodes"])
+def test_a_killed_jobs_claim_does_not_block(tmp_path, request, monkeypatch, place):
+    killed_holder(tmp_path / "lock")
+    if place:
+        request.getfixturevalue(place)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 0.2 if place == "other_nodes" else 1e9)
+    Claim(tmp_path / "lock").release()
+
+
+def test_a_requeued_job_takes_over_and_its_forerunner_may_not_write(tmp_path, monkeypatch, other_nodes):
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 1000)
+    monkeypatch.setattr(lock, "STALE_SECONDS", 1e9)
+    monkeypatch.setenv("SLURM_JOB_ID", "12")
+    first = Claim(tmp_path / "lock")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    second = Claim(tmp_path / "lock")
+    with pytest.raises(HpcoptError, match="has taken over"):
+        first.confirm()
+    first.release()
+    second.confirm()
+    second.release()
+
+
+def test_training_in_a_claimed_folder_is_refused(train):
+    with closing(RunFolder(train.folder / "run")), pytest.raises(InputError, match="Another job"):
+        train(2, output_dir=train.folder / "run", resume="auto")
+
+
+def test_jobs_that_start_in_the_same_second_get_folders_of_their_own(tmp_path):
+    with closing(RunFolder(tmp_path / "a", new=True)), closing(RunFolder(tmp_path / "a", new=True)) as second:
+        assert second.path.name == "a-2"
+    assert not list(tmp_path.iterdir())
+
+
+def test_metrics_and_summary_on_a_full_disk(tmp_path):
+    with closing(RunFolder(tmp_path)) as folder:
+        folder.begin(0)
+        folder.metrics.write({"step": 1})
+        with files_limited_to(16), pytest.raises(HpcoptError, match=r"Could not write .*metrics\.jsonl"):
+            folder.metrics.write({"step": 2})
+        with files_limited_to(4), pytest.raises(HpcoptError, match=r"Could not write .*summary\.json"):
+            folder.write_summary({"status": "stopped"})
+    Metrics(tmp_path / "metrics.jsonl", 5).close()
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+    assert not (tmp_path / "summary.json").exists()

@@ -1,0 +1,33 @@
+import pytest
+
+from hpcopt.config.settings import Settings
+from hpcopt.layout.defaults import make_job
+from hpcopt.store.hf.source import find_model
+from hpcopt.training.warnings import doubts
+
+
+def warnings(ranks=1, **values):
+    settings = Settings.of(**{"device": "cpu", "data": ("a.txt",), "max_steps": 10, **values})
+    return doubts(make_job(find_model("smollm2-135m").spec, settings, ranks), "smollm2-135m", 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"zero": True}, "--zero does nothing"),
+        ({"sequence_parallel": True}, "--tp is 1"),
+        ({"eval_every": 2}, "nothing is held out"),
+        ({"recompute": 30}, "30 layers"),
+        ({"warmup_steps": 11}, "--warmup-steps"),
+        ({"data": ()}, "no --data"),
+        ({"method": "lora", "from_scratch": True}, "frozen random weights"),
+        ({"stop_after": 2, "save_every": "0"}, "cannot be resumed"),
+    ],
+)
+def test_a_flag_that_will_not_do_what_was_meant_gets_one_warning(values, named):
+    (warning,) = warnings(**values)
+    assert named in warning
+
+
+def test_flags_that_work_get_none():
+    assert warnings(6, tp=3, zero=True, sequence_parallel=True, recompute=4, stop_after=2) == []
