@@ -13,6 +13,13 @@ class HpcoptError(Exception):
     shared = False
     """Whether every rank raises it together, so that the job can end without an abort."""
 
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".rstrip()
+
 
 class InputError(HpcoptError):
     """A bad flag, file or layout."""

@@ -25,7 +25,10 @@ MODEL = "model"
 
 @dataclass(frozen=True)
 class RunState:
-    """Everything in a checkpoint that is not a tensor; stored as JSON in `/state`."""
+    """Everything in a checkpoint that is not a tensor; stored as JSON in `/state`.
+
+    A new field needs a default, for the checkpoints that lack it.
+    """
 
     step: int
     sequences: int
@@ -42,6 +45,8 @@ class RunState:
     """Update counts and loss scales: one entry under sync, and otherwise one for each replica."""
     strategy: dict[str, Any]
     progress: dict[str, Any]
+    revision: str | None = None
+    """The hub's commit of the model."""
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -86,7 +91,7 @@ class Checkpoint:
         self._file = open_file(path, KIND, FORMAT_VERSION)
         try:
             stored = read_json(self._file, "state")
-            self.state = RunState(**{field.name: stored[field.name] for field in fields(RunState)})
+            self.state = RunState(**{f.name: stored[f.name] for f in fields(RunState) if f.name in stored})
             self.checksums: Mapping[str, int] = {
                 name: int(value, 16) for name, value in read_json(self._file, "checksums").items()
             }
@@ -126,7 +131,8 @@ class Checkpoint:
             boxes = ((band, *rest) for band in cut([rows], height))
             if sum(checksum(self.read(name, box), box) for box in boxes) % MODULUS != self.checksums[name]:
                 raise DamagedFileError(
-                    f"{self.path} is damaged: /{name} fails its checksum. Use an earlier checkpoint or another copy."
+                    f"{self.path} is damaged: /{name} fails its checksum.",
+                    "Use an earlier checkpoint or another copy.",
                 )
 
     def close(self) -> None:

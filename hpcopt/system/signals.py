@@ -10,6 +10,8 @@ from hpcopt.errors import EXIT_RESUMABLE
 
 # Slurm kills a job 30 seconds after SIGTERM.
 SECONDS_TO_START = 20.0
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU, signal.SIGHUP, signal.SIGTERM)
+"""What Slurm, PBS, LSF and Flux send at or before a time limit, and what a lost terminal sends."""
 
 
 class _Request:

@@ -120,11 +120,11 @@ def find_checkpoint(
             if settings.resume != "auto":
                 raise
             if path == candidates[-1]:
-                error.args = (
-                    f"No checkpoint in {folder} is whole, and the run is not started afresh. {error}",
+                error.cause = (
+                    f"No checkpoint in {folder} is whole, and the run is not started afresh. {error.cause}"
                 )
                 raise
-            warn(f"Passing over step {step_of(path)}: {str(error).rpartition(' Use an earlier')[0]}")
+            warn(f"Passing over step {step_of(path)}: {error.cause}")
     return None
 
 
