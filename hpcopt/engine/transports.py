@@ -22,6 +22,14 @@ class Transports:
     ends: Transport
     dp: Transport
     description: str
+    carriers: dict[str, str]
+    """What carries each kind of traffic that this layout has."""
+
+    def close(self) -> None:
+        """Collective, so not for after an error."""
+        for transport in (self.tp, self.pipeline, self.ends, self.dp):
+            if not isinstance(transport, MpiTransport):
+                transport.close()  # type: ignore[attr-defined]
 
 
 def _route(backend: Any, world: Group) -> tuple[str, str]:
@@ -43,6 +51,16 @@ def _route(backend: Any, world: Group) -> tuple[str, str]:
     return "staged", f"MPI through pinned host memory ({problem})"
 
 
+def _carriers(ranks: Ranks, settings: Settings, name: str) -> dict[str, str]:
+    carriers = {
+        use: name for use, group in (("tp", ranks.tp), ("pipeline", ranks.pipeline)) if group.size > 1
+    }
+    if ranks.dp.size > 1:
+        others = {"centre": "MPI windows" if settings.strategy == "async" else "MPI"}
+        carriers |= {"gradients": name} if settings.strategy == "sync" else others
+    return carriers
+
+
 def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str, Array]) -> Transports:
     route, description = _route(backend, ranks.world)
 
@@ -61,6 +79,7 @@ def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str,
         ends=make("ends", ranks.ends, "comm.staging.ends" in arrays),
         dp=make("dp", ranks.dp, settings.strategy == "sync"),
         description=description,
+        carriers=_carriers(ranks, settings, "NCCL" if route == "nccl" else "MPI"),
     )
 
 

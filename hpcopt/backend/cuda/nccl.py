@@ -139,3 +139,8 @@ class NcclTransport:
                 if x is not None and x.size:
                     call(address(x), x.nbytes, self._nccl.NCCL_UINT8, peer, self._side.ptr)
         return Transfer(record(self._side))
+
+    def close(self) -> None:
+        """Collective."""
+        cupy.cuda.runtime.deviceSynchronize()
+        self._comm.destroy()

@@ -54,6 +54,9 @@ class NcclCommunicator:
         self._comm = world.Create_group(world.group.Incl([member for _, member, _ in members]))
         self._sends = []
 
+    def destroy(self):
+        self._comm.Barrier()
+
     def _meet(self, call, start, count, datatype, stream):
         """What every rank passes in."""
         card.journal.append(("nccl", call[0]))
