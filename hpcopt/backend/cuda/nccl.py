@@ -142,5 +142,6 @@ class NcclTransport:
 
     def close(self) -> None:
         """Collective."""
-        cupy.cuda.runtime.deviceSynchronize()
+        cupy.cuda.Stream.null.synchronize()
+        self._side.synchronize()
         self._comm.destroy()
