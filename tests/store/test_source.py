@@ -108,6 +108,8 @@ def test_shards_are_fetched_when_the_cache_holds_only_config_and_tokenizer(tmp_p
             (folder / file).write_text(hub[file])
         return folder
 
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: str(folder / "config.json"))
+    monkeypatch.setattr(
+        "huggingface_hub.try_to_load_from_cache", lambda *_, **__: str(folder / "config.json")
+    )
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert find_model("someone/model", weights=True).weight_files() == [folder / "model-1.safetensors"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ class ModelSource:
     spec: ModelSpec
     folder: Path | None
     """Where its tokenizer and weights are, if it has any."""
+    revision: str | None = None
+    """The commit of a hub model."""
 
     @property
     def has_tokenizer(self) -> bool:
@@ -82,8 +84,8 @@ def _listed_weights(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, listed.values())))]
 
 
-def find_model(name: str, weights: bool = False) -> ModelSource:
-    """A hub model is downloaded if it is not in the cache; its weights only if `weights`."""
+def find_model(name: str, weights: bool = False, revision: str | None = None) -> ModelSource:
+    """A hub model is downloaded if the cache lacks it; its weights only if `weights`. Others have no `revision`."""
     if name.lower() in PRESETS and (name == TINY or not Path(name).exists()):
         config = PRESETS[name.lower()]
         return ModelSource(name.lower(), config, read_spec(config, name), None)
@@ -99,7 +101,7 @@ def find_model(name: str, weights: bool = False) -> ModelSource:
             "use --resume, or `hpcopt export` first."
         )
     if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and path.suffix != ".json":
-        return _from_hub(name, weights)
+        return _from_hub(name, weights, revision)
     raise InputError(
         f"--model {name}: there is no such folder or file. Name one, a hub id such as "
         f"HuggingFaceTB/SmolLM2-135M, or a preset: {', '.join(PRESETS)}."
@@ -122,19 +124,19 @@ def _in_folder(name: str, folder: Path) -> ModelSource:
     )
 
 
-def _from_hub(name: str, weights: bool) -> ModelSource:
+def _from_hub(name: str, weights: bool, revision: str | None) -> ModelSource:
     """The cache comes first, so that compute nodes need no network."""
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, "config.json")
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
     folder = Path(cached).parent if isinstance(cached, str) else None
     if folder is None or not (folder / "tokenizer.json").exists():
         try:
-            folder = _download(name, _SMALL_FILES)
+            folder = _download(name, _SMALL_FILES, revision)
         except InputError:
             if folder is None:
                 raise
-    source = _in_folder(name, folder)
+    source = replace(_in_folder(name, folder), revision=folder.name)
     if weights and not _listed_weights(folder):
         _download(name, _SMALL_FILES, revision=folder.name)  # The cache may lack the index of the shards.
     files = _listed_weights(folder) or [folder / SINGLE_FILE]
