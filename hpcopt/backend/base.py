@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,18 +25,38 @@ class _Done:
 DONE: Pending = _Done()
 
 
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    uuid: str
+    """Equal for ranks that share the card."""
+    total_bytes: int
+    capability: int
+    """90 for compute capability 9.0."""
+
+    @property
+    def default_precision(self) -> str:
+        return "bf16" if self.capability >= 80 else "fp32"
+
+
 class Backend(ABC):
     """One rank's device. Work runs in the order of the calls, though maybe after they return."""
 
     name: str
     """`cpu` or `cuda`."""
     description: str
+    """For people. Programs read `gpu`."""
+    gpu: Gpu | None = None
     on_host: bool
     """Whether its arrays are NumPy's."""
     ops: Ops
     """Set by `start`."""
     providers: dict[str, str]
     """Which provider serves each operation; set by `start`."""
+
+    def __init__(self) -> None:
+        self.fallbacks: list[str] = []
+        """What runs more slowly than planned on this rank, why, and at what cost. Steps may add to it."""
 
     def use(self) -> None:  # noqa: B027
         """Makes this the calling thread's device."""

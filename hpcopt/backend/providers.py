@@ -1,6 +1,7 @@
 """Picks, for each operation, the first provider that agrees with the reference on this machine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import cast
 
@@ -23,53 +24,49 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, probes.Mismatch) else f"{type(error).__name__}: {error}"
 
 
-def _load(name: str, factory: Callable[[], object], warn: Warn) -> object | None:
+@contextmanager
+def _noting(failures: list[str], what: str) -> Iterator[None]:
+    """Ends the block at an error, and notes it unless the provider has declined."""
     try:
-        return factory()
+        yield
     except Declined:
-        return None
+        pass
     except MemoryError:  # A slower provider would need more still.
         raise
     except Exception as error:
-        warn(f"The {name} provider cannot load, so a slower one serves ({_reason(error)}).")
-        return None
+        failures.append(f"{what} ({_reason(error)}).")
 
 
-def _agrees(
-    name: str, provider: object, operation: str, backend: Backend, work: Workload, warn: Warn
-) -> bool:
-    try:
-        for case in probes.cases(operation, work.dtype, work.heads, probes.Sizes.within(work)):
-            probes.check(case, provider, backend)
-    except Declined:
-        return False
-    except MemoryError:
-        raise
-    except Exception as error:
-        warn(
-            f"The {name} provider failed its check of {operation}, so a slower one serves ({_reason(error)})."
-        )
-        return False
-    return True
+def _check(provider: object, operation: str, backend: Backend, workload: Workload) -> None:
+    for case in probes.cases(operation, workload.dtype, workload.heads, probes.Sizes.within(workload)):
+        probes.check(case, provider, backend)
 
 
 def choose_providers(
     backend: Backend, workload: Workload, candidates: Sequence[Candidate], warn: Warn
 ) -> tuple[Ops, dict[str, str]]:
-    """Returns the operations and who serves each.
+    """Returns the operations and who serves each. Failures are warned of, and kept in `backend.fallbacks`.
 
     The last candidate is the reference, which serves the rest unchecked. A factory is called only while one
     of the operations has no provider.
     """
     *tuned, (last_name, last_factory) = candidates
     chosen: dict[str, tuple[str, object]] = {}
+    failures: list[str] = []
     for name, factory in tuned:
-        unserved = [group for group in probes.GROUPS if group[0] not in chosen]
-        provider = _load(name, factory, warn) if unserved else None
+        unserved, provider = [group for group in probes.GROUPS if group[0] not in chosen], None
+        with _noting(failures, f"The {name} provider cannot load, so a slower one serves"):
+            provider = factory() if unserved else None
         for group in unserved:
-            offered = all(hasattr(provider, operation) for operation in group)
-            if offered and _agrees(name, provider, group[0], backend, workload, warn):
-                chosen.update(dict.fromkeys(group, (name, provider)))
+            if all(hasattr(provider, operation) for operation in group):
+                with _noting(
+                    failures, f"The {name} provider failed its check of {group[0]}, so a slower one serves"
+                ):
+                    _check(provider, group[0], backend, workload)
+                    chosen.update(dict.fromkeys(group, (name, provider)))
+    for failure in failures:
+        warn(failure)
+    backend.fallbacks += failures
     if len(chosen) < len(OPERATIONS):
         chosen = dict.fromkeys(OPERATIONS, (last_name, last_factory())) | chosen
     methods = {operation: getattr(chosen[operation][1], operation) for operation in OPERATIONS}

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcopt.backend.base import DONE
+from hpcopt.backend.base import DONE, Gpu
 from hpcopt.backend.cuda import compiler, copies
 from hpcopt.backend.cuda.backend import CudaBackend
 from hpcopt.backend.cuda.nccl import nccl_problem
@@ -60,7 +60,8 @@ def test_who_serves(capability, changes, attention, precision, monkeypatch):
     served = dict(backend.providers)
     assert [served.pop(name) for name in ("attention", "attention_backward")] == [attention] * 2
     assert served.pop("matmul") == "cublas" and set(served.values()) == {"fused"}
-    assert not warnings and backend.default_precision == precision
+    assert not warnings and not backend.fallbacks and backend.default_precision == precision
+    assert backend.gpu == Gpu("Stand-in GPU", backend.uuid, card.TOTAL_BYTES, capability)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,8 @@ def test_a_missing_library_gets_one_warning(missing, named, served, monkeypatch,
     backend, (warning,) = rig.started(WORKLOAD)
     assert f"The {named} provider" in warning and missing in warning
     assert tuple(backend.providers[name] for name in ("matmul", "rope", "attention")) == served
+    cause, cost = backend.fallbacks
+    assert cause == warning and "an estimate" in cost and ("rope" in cost) == (served[1] == "reference")
 
 
 def test_an_old_cudnn_is_named(monkeypatch):

@@ -1,17 +1,17 @@
 """One rank's GPU."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcopt.backend.base import Backend, Pending
+from hpcopt.backend.base import Backend, Gpu, Pending
 from hpcopt.backend.cuda.blocked_attention import BlockedAttention
 from hpcopt.backend.cuda.copies import Copier
 from hpcopt.backend.cuda.cublas import Cublas
-from hpcopt.backend.cuda.cudnn_attention import CudnnAttention
+from hpcopt.backend.cuda.cudnn_attention import CudnnAttention, applies
 from hpcopt.backend.cuda.fused_layers import FusedLayers
 from hpcopt.backend.cuda.fused_updates import FusedUpdates
 from hpcopt.backend.cuda.launch import Kernels
@@ -42,18 +42,20 @@ def _shared(factory: Callable[[], Any]) -> Callable[[], Any]:
 class CudaBackend(Backend):
     name = "cuda"
     on_host = False
+    gpu: Gpu
 
     def __init__(self, local_rank: int) -> None:
+        super().__init__()
         runtime = cupy.cuda.runtime
         self.device: int = local_rank % runtime.getDeviceCount()
         self.use()
         card = runtime.getDeviceProperties(self.device)
-        self.capability: int = 10 * card["major"] + card["minor"]
-        self.card: str = card["name"].decode()
-        self.description = f"GPU {self.device}, {self.card} with {format_bytes(card['totalGlobalMem'])}"
         # CuPy may cut the UUID short at a zero byte, so the bus address goes with it.
         self.uuid: str = f"{card['uuid'][:16].hex()}@{runtime.deviceGetPCIBusId(self.device)}"
-        self.default_precision = "bf16" if self.capability >= 80 else "fp32"
+        self.capability: int = 10 * card["major"] + card["minor"]
+        self.gpu = Gpu(card["name"].decode(), self.uuid, card["totalGlobalMem"], self.capability)
+        self.description = f"GPU {self.device}, {self.gpu.name} with {format_bytes(self.gpu.total_bytes)}"
+        self.default_precision = self.gpu.default_precision
         self._copier = Copier()
         self._pool = cupy.get_default_memory_pool()
         self._peak = 0
@@ -81,8 +83,19 @@ class CudaBackend(Backend):
         self.synchronize()
         self._copier = Copier(scratch[STAGING])
         self.ops, self.providers = choose_providers(self, workload, self.candidates(workload, scratch), warn)
+        self.fallbacks += list(self._costs(workload))
         self.peak_bytes()
         self._pool.free_all_blocks()
+
+    def _costs(self, workload: Workload) -> Iterator[str]:
+        """Of the providers that serve against the plan. docs/gpu.md says where the estimates come from."""
+        if self.providers["attention"] == "blocked" and self.fallbacks and applies(workload, self.capability):
+            yield "Attention runs without cuDNN, which by an estimate takes 3 times as long."
+        if plain := [operation for operation, name in self.providers.items() if name == "reference"]:
+            yield (
+                f"Plain CuPy (the reference provider) serves {', '.join(plain)}. By an estimate that takes "
+                "5 to 10 times as long, and it allocates memory beyond the plan."
+            )
 
     def allocate(self, nbytes: int) -> Array:
         self.use()

@@ -43,16 +43,17 @@ class Call:
     tokens: int
 
 
-def _check_applies(workload: Workload, capability: int) -> None:
+def applies(workload: Workload, capability: int) -> bool:
     family, dim = capability // 10, workload.heads.dim
     repeats = family in PACKED_FAMILIES or not workload.deterministic
-    if family < 8 or workload.dtype == FP32 or dim % 16 or dim > (256 if family == 9 else 128) or not repeats:
-        raise Declined
+    fits = dim % 16 == 0 and dim <= (256 if family == 9 else 128)
+    return family >= 8 and workload.dtype != FP32 and fits and repeats
 
 
 class CudnnAttention:
     def __init__(self, workload: Workload, kernels: Kernels, work: Array, capability: int) -> None:
-        _check_applies(workload, capability)
+        if not applies(workload, capability):
+            raise Declined
         # The frontend and cuDNN open these by name, which finds a wheel's copy only once it is loaded.
         for name in ("cudart", "nvrtc", "cublas"):
             load_library(name)
