@@ -14,6 +14,7 @@ VOCABULARY = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 GENERATION = "generation_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 TEMPLATE_FILES = (TEMPLATE, "chat_template.json", CONFIG)
 
 BYTE_END = "<|endoftext|>"
@@ -43,7 +44,7 @@ def byte_files() -> dict[str, str]:
 def model_files(folder: Path) -> dict[str, str]:
     """The folder's files, with what older models keep elsewhere moved to where it stands today."""
     config = _read_json(folder / CONFIG)
-    special = _read_json(folder / "special_tokens_map.json")
+    special = _read_json(folder / SPECIAL_TOKENS)
     config |= {name: token for name, token in special.items() if config.get(name) is None}
     config.pop("chat_template", None)
     model = _read_json(folder / "config.json")

@@ -22,7 +22,7 @@ from hpcopt.model.random_weights import RandomWeights
 from hpcopt.store.checkpoint import MODEL, Checkpoint, list_checkpoints
 from hpcopt.store.hf import peft_adapter
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
-from hpcopt.store.hf.source import ModelSource, find_model
+from hpcopt.store.hf.source import ModelSource, NoModelError, find_model
 from hpcopt.store.hf.weights import base_weights
 
 
@@ -42,6 +42,8 @@ class TrainedModel:
     checkpoint: Checkpoint | None = None
     weight_files: tuple[Path, ...] = ()
     """Of a plain model."""
+    base_revision: str | None = None
+    """The commit of a base from the hub."""
 
     @property
     def has_adapters(self) -> bool:
@@ -86,7 +88,7 @@ class TrainedModel:
         if self.settings.from_scratch:
             return RandomWeights(self.settings.seed, self.spec.init_std)
         with _finding_base(self.name):
-            source = _with_weights(self.settings.model)
+            source = _with_weights(self.settings.model, self.base_revision)
         if source.spec != self.spec:
             raise self._another_base(f"The config.json of {source.name} is not that of the model")
         return base_weights(source, self.settings)
@@ -150,9 +152,9 @@ def _on_base(model: TrainedModel, base: str | None) -> TrainedModel:
         return model
     if not model.has_adapters:
         raise InputError(f"--base would be ignored: {model.name} has no adapters. Drop it.")
-    return replace(
-        model, settings=replace(model.settings, model=_with_weights(base).name, from_scratch=False)
-    )
+    source = _with_weights(base, model.base_revision if base == model.settings.model else None)
+    settings = replace(model.settings, model=source.name, from_scratch=False)
+    return replace(model, settings=settings, base_revision=source.revision)
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> TrainedModel:
@@ -165,6 +167,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> TrainedModel:
         checkpoint.source(),
         checkpoint.state.base_fingerprint,
         checkpoint,
+        base_revision=checkpoint.state.revision,
     )
 
 
@@ -172,14 +175,23 @@ def _from_adapter(folder: Path, base: str | None) -> TrainedModel:
     adapter = peft_adapter.PeftAdapter(folder)
     name = base or adapter.base
     with _finding_base(str(folder)):
-        source = _with_weights(name)
+        source = _with_weights(name, adapter.base_revision if base is None else None)
     settings = replace(adapter.settings, model=source.name)
     files = tokenizer_files.model_files(folder if (folder / VOCABULARY).exists() else source.folder or folder)
     if source.folder and not (folder / GENERATION).exists():
         files[GENERATION] = tokenizer_files.model_files(source.folder)[GENERATION]
     weights = adapter.weights(tensor_table(source.spec, Tuning.of(settings)))
     fingerprint = adapter.notes.base_fingerprint
-    return TrainedModel(str(folder), source.config, source.spec, settings, files, weights, fingerprint)
+    return TrainedModel(
+        str(folder),
+        source.config,
+        source.spec,
+        settings,
+        files,
+        weights,
+        fingerprint,
+        base_revision=source.revision,
+    )
 
 
 def _from_plain_model(name: str) -> TrainedModel:
@@ -193,15 +205,12 @@ def _from_plain_model(name: str) -> TrainedModel:
     )
 
 
-def _with_weights(name: str) -> ModelSource:
-    """`find_model` words its refusals for `train`, whose flags these commands do not have."""
+def _with_weights(name: str, revision: str | None = None) -> ModelSource:
     try:
-        source = find_model(name, weights=True)
+        source = find_model(name, weights=True, revision=revision)
         source.weight_files()
-    except InputError as error:
-        text = str(error).removeprefix("--model ").partition(", or add --from-scratch")[0]
-        text = text.replace("Name one, a hub id", "Name one, or a hub id").partition(", or a preset")[0]
-        raise InputError(text.removesuffix(".") + ".") from None
+    except NoModelError as error:
+        raise InputError(error.cause, "Name a folder that has weights, or a hub id.") from None
     return source
 
 
@@ -211,5 +220,6 @@ def _finding_base(adapters: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(
-            f"The base model of {adapters} cannot be opened; if it has moved, name it with --base. {error}"
+            f"The base model of {adapters} cannot be opened; if it has moved, name it with --base. {error.cause}",
+            error.remedy,
         ) from None

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 from unittest import mock
 
 import h5py
@@ -17,6 +18,7 @@ from hpcopt.cli.export import shard_bytes
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.buffers import BF16, FP16, FP32
 from hpcopt.model.nf4 import quantise
+from hpcopt.store.checkpoint import Checkpoint
 from hpcopt.store.hf.export import export
 from hpcopt.store.hf.safetensors_file import Entry, into_shards
 from hpcopt.store.trained_model import open_model
@@ -264,6 +266,33 @@ def test_an_adapter_that_would_be_misread_is_refused(shared, tmp_path, changes, 
     edit_json(exported(shared[2].folder, tmp_path / "adapter") / "adapter_config.json", **changes)
     with pytest.raises(InputError, match=message):
         exported(tmp_path / "adapter", tmp_path / "out", merge=True)
+
+
+def test_adapters_find_their_base_at_the_commit_that_was_trained_on(shared, tmp_path, monkeypatch):
+    _, base, run = shared
+    old, new, repository = "a" * 40, "b" * 40, tmp_path / "models--some--base"
+    for commit in (old, new):
+        shutil.copytree(base, repository / "snapshots" / commit)
+        (repository / "snapshots" / commit / ".gitattributes").touch()
+    weights = {name: x + 1 for name, x in stored(base).items()}
+    save_file(weights, repository / "snapshots" / new / "model.safetensors")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(new)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    opened = Checkpoint.__init__
+
+    def as_if_from_the_hub(self, path):
+        opened(self, path)
+        self.state = replace(self.state, revision=old)
+        self.settings = replace(self.settings, model="some/base")
+
+    expected = stored(exported(run.folder, tmp_path / "expected", merge=True))
+    monkeypatch.setattr(Checkpoint, "__init__", as_if_from_the_hub)
+    adapter = exported(run.folder, tmp_path / "adapter")
+    assert json.loads((adapter / "adapter_config.json").read_text())["revision"] == old
+    for number, name in enumerate((run.folder, adapter)):
+        np.testing.assert_equal(stored(exported(name, tmp_path / f"merged{number}", merge=True)), expected)
 
 
 def test_bad_input(shared, cluster, tmp_path):

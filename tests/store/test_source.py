@@ -1,8 +1,6 @@
 """Finding a model, and reading its weights or refusing them."""
 
 import json
-from fnmatch import fnmatch
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,20 +94,3 @@ def test_names_that_lead_nowhere(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(InputError, match="not valid JSON"):
         find_model(str(tmp_path))
-
-
-def test_shards_are_fetched_when_the_cache_holds_only_config_and_tokenizer(tmp_path, monkeypatch):
-    folder = Path(write_config(tmp_path / "snapshot", CONFIG))
-    (folder / "tokenizer.json").touch()
-    hub = {INDEX_FILE: json.dumps({"weight_map": {NORM: "model-1.safetensors"}}), "model-1.safetensors": ""}
-
-    def download(name, allow_patterns, revision):
-        for file in (file for file in hub if any(fnmatch(file, pattern) for pattern in allow_patterns)):
-            (folder / file).write_text(hub[file])
-        return folder
-
-    monkeypatch.setattr(
-        "huggingface_hub.try_to_load_from_cache", lambda *_, **__: str(folder / "config.json")
-    )
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert find_model("someone/model", weights=True).weight_files() == [folder / "model-1.safetensors"]

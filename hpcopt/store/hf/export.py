@@ -127,7 +127,8 @@ class _Writer:
         entries = [Entry(name, tensor.shape, dtype) for name, tensor in tensors.items()]
         notes = peft_adapter.Notes(model.settings.method, model.precision, model.base_fingerprint)
         self._weights(folder, {peft_adapter.WEIGHTS: entries}, model.trained, tensors, notes.metadata())
-        _write_json(folder / peft_adapter.CONFIG, peft_adapter.adapter_config(model.settings, base))
+        config = peft_adapter.adapter_config(model.settings, base, model.base_revision)
+        _write_json(folder / peft_adapter.CONFIG, config)
         self._tokenizer(folder)
 
     def whole_model(self, folder: Path, source: Source, dtype: DType | None) -> None:

@@ -45,12 +45,13 @@ class Notes:
         return {_NOTES: json.dumps(asdict(self))}
 
 
-def adapter_config(settings: Settings, base: str) -> dict[str, Any]:
+def adapter_config(settings: Settings, base: str, revision: str | None = None) -> dict[str, Any]:
     alpha = float(settings.lora_alpha)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
+        **({"revision": revision} if revision else {}),
         "r": settings.lora_rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": settings.lora_dropout,
@@ -121,14 +122,20 @@ class PeftAdapter:
             raise InputError(f"{self._folder / CONFIG} names no base model. Name it with --base.")
         return name
 
+    @property
+    def base_revision(self) -> str | None:
+        """Only a commit counts: some trainers put their own name in this key."""
+        revision = str(self._config.get("revision"))
+        return revision if re.fullmatch("[0-9a-f]{40}", revision) else None
+
     def weights(self, table: TensorTable) -> "_Prefixed":
         expected = {PREFIX + name: tensor for name, tensor in table.tensors.items() if tensor.is_adapter}
         try:
             return _Prefixed(SafetensorsWeights([self._folder / WEIGHTS], expected, str(self._folder)))
         except InputError as error:
             raise InputError(
-                f"{self._folder} does not fit its base model: {str(error).rpartition('. Use ')[0] or error}. "
-                "It must adapt every layer alike; name the model that it was trained on with --base."
+                f"{self._folder} does not fit its base model: {error.cause}",
+                "It must adapt every layer alike; name the model that it was trained on with --base.",
             ) from None
 
 
@@ -141,7 +148,7 @@ class _Prefixed:
 
 
 def _read_notes(metadata: Mapping[str, str]) -> Notes:
-    with suppress(KeyError, TypeError, ValueError):
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
         stored = json.loads(metadata[_NOTES])
         if stored["method"] in ("lora", "qlora") and stored["precision"] in (None, *PRECISIONS):
             return Notes(stored["method"], stored["precision"], stored["base_fingerprint"])

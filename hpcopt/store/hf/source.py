@@ -1,6 +1,8 @@
 """Finds the model that the user names: a preset, a folder, a config.json or a hub id."""
 
+import fnmatch
 import json
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +13,16 @@ from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import BYTE_VOCAB, PRESETS
 from hpcopt.layout.spec import ModelSpec
+from hpcopt.store.hf import hub
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja"]
+_PICKLES = "pytorch_model*.bin"
 _HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+
+
+class NoModelError(InputError):
+    """A name that leads to no model, or to one without weights. The remedy is worded for training."""
 
 
 @dataclass(frozen=True)
@@ -45,19 +52,16 @@ class ModelSource:
             raise InputError(f"{missing[0]} is listed in {INDEX_FILE} but is missing. Download it again.")
         if files:
             return files
-        if self.folder and any(self.folder.glob("pytorch_model*.bin")):
-            raise InputError(
-                f"{self.name} has its weights in pytorch_model.bin, a pickle, which hpcopt does not read. "
-                "Convert them to safetensors with transformers' save_pretrained."
-            )
+        if self.folder and any(self.folder.glob(_PICKLES)):
+            raise _only_pickles(self.name)
         lack = (
             "is a preset, a shape with no weights"
             if self.name in PRESETS
             else f"has no weights ({SINGLE_FILE})"
         )
-        raise InputError(
-            f"{self.name} {lack}. "
-            "Name a folder or hub id that has them, or add --from-scratch to start from random ones."
+        raise NoModelError(
+            f"{self.name} {lack}.",
+            "Name a folder or hub id that has them, or add --from-scratch to start from random ones.",
         )
 
 
@@ -97,14 +101,14 @@ def find_model(name: str, weights: bool = False, revision: str | None = None) ->
         return _in_folder(str(path.absolute()), path.absolute())
     if path.exists():
         raise InputError(
-            f"--model {name} is a file but not a config.json. Name the model's folder; for a checkpoint, "
-            "use --resume, or `hpcopt export` first."
+            f"{name} is a file but not a config.json.",
+            "Name the model's folder; for a checkpoint, use --resume, or `hpcopt export` first.",
         )
     if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and path.suffix != ".json":
         return _from_hub(name, weights, revision)
-    raise InputError(
-        f"--model {name}: there is no such folder or file. Name one, a hub id such as "
-        f"HuggingFaceTB/SmolLM2-135M, or a preset: {', '.join(PRESETS)}."
+    raise NoModelError(
+        f"{name}: there is no such folder or file.",
+        f"Give --model one, a hub id such as HuggingFaceTB/SmolLM2-135M, or a preset: {', '.join(PRESETS)}.",
     )
 
 
@@ -125,34 +129,28 @@ def _in_folder(name: str, folder: Path) -> ModelSource:
 
 
 def _from_hub(name: str, weights: bool, revision: str | None) -> ModelSource:
-    """The cache comes first, so that compute nodes need no network."""
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    folder = Path(cached).parent if isinstance(cached, str) else None
-    if folder is None or not (folder / "tokenizer.json").exists():
-        try:
-            folder = _download(name, _SMALL_FILES, revision)
-        except InputError:
-            if folder is None:
-                raise
+    folder = hub.find_snapshot(name, revision)
     source = replace(_in_folder(name, folder), revision=folder.name)
-    if weights and not _listed_weights(folder):
-        _download(name, _SMALL_FILES, revision=folder.name)  # The cache may lack the index of the shards.
-    files = _listed_weights(folder) or [folder / SINGLE_FILE]
-    if weights and not all(file.is_file() for file in files):
-        _download(name, [str(file.relative_to(folder)) for file in files], revision=folder.name)
+    if weights and not all(file.is_file() for file in _listed_weights(folder) or [folder / SINGLE_FILE]):
+        _fetch_weights(name, folder)
     return source
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+def _fetch_weights(name: str, folder: Path) -> None:
+    commit = folder.name
+    listed = hub.list_files(name, commit)
+    if SINGLE_FILE in listed:
+        hub.download(name, [SINGLE_FILE], commit)
+    elif INDEX_FILE in listed:
+        hub.download(name, [INDEX_FILE], commit)
+        hub.download(name, [os.path.relpath(file, folder) for file in _listed_weights(folder)], commit)
+    elif fnmatch.filter(listed, _PICKLES):
+        raise _only_pickles(name)
 
-    try:
-        return Path(str(snapshot_download(name, allow_patterns=patterns, revision=revision)))
-    except Exception as error:  # The hub's client raises those of its HTTP library too.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise InputError(
-            f"--model {name} is no folder here, and could not be fetched from the hub ({cause}). Check the "
-            f"name; for a gated model run `hf auth login`; for offline nodes run `hf download {name}` first."
-        ) from None
+
+def _only_pickles(name: str) -> InputError:
+    return InputError(
+        f"{name} has its weights in pytorch_model.bin, a pickle, which hpcopt does not read.",
+        f"Convert them to safetensors with transformers: `AutoModelForCausalLM.from_pretrained({name!r})"
+        ".save_pretrained('DIR')`, and the same with AutoTokenizer. Then name DIR.",
+    )

@@ -26,7 +26,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(path, "numpy") as file:
             yield file
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged or cannot be read ({error}). Download it again.") from None
+        raise InputError(f"{path} is damaged or cannot be read ({error}).", "Download it again.") from None
 
 
 class SafetensorsWeights:
@@ -41,7 +41,8 @@ class SafetensorsWeights:
         if missing := [name for name in expected if name not in self._files]:
             raise InputError(
                 f"{origin} lacks {len(missing)} of the tensors that its config.json describes, such as "
-                f"{missing[0]}. Use weights and a config.json that belong together."
+                f"{missing[0]}.",
+                "Use weights and a config.json that belong together.",
             )
         if HEAD in self._files and HEAD not in expected:
             self._check_tied(expected[EMBEDDING], origin)
@@ -53,7 +54,8 @@ class SafetensorsWeights:
             if not np.array_equal(self._read(HEAD, box), self._read(EMBEDDING, box)):
                 raise InputError(
                     f"{origin} has tie_word_embeddings on, but stores an {HEAD} that differs from the "
-                    "embedding. Set tie_word_embeddings to false in its config.json."
+                    "embedding.",
+                    "Set tie_word_embeddings to false in its config.json.",
                 )
 
     def _read(self, name: str, box: Box) -> Values:
@@ -71,15 +73,18 @@ def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: 
     tensor = expected.get(name) or (expected.get(EMBEDDING) if name == HEAD else None)
     if tensor is None:
         raise InputError(
-            f"{path} holds {name}, which the model in its config.json does not have. "
-            "Use a dense, unquantised language model, with the config.json that belongs to it."
+            f"{path} holds {name}, which the model in its config.json does not have.",
+            "Use a dense, unquantised language model, with the config.json that belongs to it.",
         )
     if stored.get_dtype() not in _FLOATS:
-        raise InputError(f"{path} holds {name} as {stored.get_dtype()}. Use weights in fp32, bf16 or fp16.")
+        raise InputError(
+            f"{path} holds {name} as {stored.get_dtype()}.", "Use weights in fp32, bf16 or fp16."
+        )
     if tuple(stored.get_shape()) != tensor.shape:
         raise InputError(
             f"{path} holds {name} with shape {list(stored.get_shape())}, and config.json implies "
-            f"{list(tensor.shape)}. Use weights and a config.json that belong together."
+            f"{list(tensor.shape)}.",
+            "Use weights and a config.json that belong together.",
         )
 
 

@@ -1,0 +1,86 @@
+"""Fills the Hugging Face cache with a model's files. The cache comes first, so compute nodes need no network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hpcopt.comm.mpi import launched_as
+from hpcopt.data.tokenizer_files import CONFIG, GENERATION, SPECIAL_TOKENS, TEMPLATE_FILES, VOCABULARY
+from hpcopt.errors import InputError
+from hpcopt.system.console import Display
+
+_SMALL_FILES = ["*.json", "*.jinja"]
+_OPTIONAL_FILES = tuple(dict.fromkeys((VOCABULARY, CONFIG, GENERATION, SPECIAL_TOKENS, *TEMPLATE_FILES)))
+"""A model may lack these, so one that the cache lacks would otherwise go unnoticed."""
+_WHOLE_DOWNLOAD = ".gitattributes"
+"""No program reads this, so it is in the cache only where the whole repository was fetched."""
+_SECONDS_TO_ANSWER = 10
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's client raises those of its HTTP library too.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(
+            f"{name} is no folder here, and could not be fetched from the hub ({cause}).",
+            f"Check the name; for a gated model run `hf auth login`; for offline nodes run `hf download {name}` "
+            "first.",
+        ) from None
+
+
+def list_files(name: str, commit: str) -> list[str]:
+    """One request without retries, so that a node without a network finds that out soon."""
+    from huggingface_hub import model_info
+
+    with _fetching(name):
+        info = model_info(name, revision=commit, timeout=_SECONDS_TO_ANSWER)
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def download(name: str, patterns: list[str], revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _fetching(name):
+        return Path(str(snapshot_download(name, allow_patterns=patterns, revision=revision)))
+
+
+def find_snapshot(name: str, revision: str | None) -> Path:
+    """The folder with the model's config and tokenizer. Its name is the commit."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with _fetching(name):
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    folder = Path(cached).parent if isinstance(cached, str) else download(name, _SMALL_FILES, revision)
+    try:
+        _complete(name, folder)
+    except InputError:
+        if missing := _unknown_files(name, folder):
+            Display(loud=launched_as()[0] == 0).warn(
+                f"The cached copy of {name} lacks {', '.join(missing)}, and the hub cannot be asked whether the "
+                "model has them. Its chat template or special tokens may be missing. To be sure, run "
+                f"`hf download {name} --revision {folder.name}` on a node with a network."
+            )
+    return folder
+
+
+def _unknown_files(name: str, folder: Path) -> list[str]:
+    """Those that are neither in the cache nor recorded there as absent from the repository."""
+    from huggingface_hub import try_to_load_from_cache
+
+    whole = (folder / _WHOLE_DOWNLOAD).exists() and (folder / VOCABULARY).exists()
+    wanted = () if whole else _OPTIONAL_FILES
+    return [file for file in wanted if try_to_load_from_cache(name, file, revision=folder.name) is None]
+
+
+def _complete(name: str, folder: Path) -> None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if unknown := _unknown_files(name, folder):
+        listed = list_files(name, folder.name)
+        for file in unknown:
+            # Asking for an absent file records its absence, which spares later starts the network.
+            with _fetching(name), suppress(*(() if file in listed else (EntryNotFoundError,))):
+                hf_hub_download(name, file, revision=folder.name)

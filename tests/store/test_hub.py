@@ -1,0 +1,139 @@
+"""Models from the hub, through the real client and a stand-in server on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+
+from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
+from tests.support.runs import small_config
+
+NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
+BARE = {"config.json": json.dumps(small_config("llama")), "tokenizer.json": "{}"}
+INSTRUCT = BARE | {"tokenizer_config.json": "{}", "chat_template.jinja": "old", SINGLE_FILE: "weights"}
+FIND = """
+import json, sys
+from hpcopt.data.tokenizer_files import TEMPLATE, model_files
+from hpcopt.errors import InputError
+from hpcopt.store.hf.source import find_model
+try:
+    source = find_model(**json.loads(sys.argv[1]))
+    weights = [file.name for file in source.weight_files()] if "weights" in sys.argv[1] else []
+    print(json.dumps([source.revision, model_files(source.folder).get(TEMPLATE), *weights]))
+except InputError as error:
+    print(json.dumps(str(error)))
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if NAME not in path:
+            return self.answer(404, "")
+        hub.requests += 1
+        _, kind, revision, *rest = [*path.partition(NAME)[2].split("/", 3), "", "main"]
+        commit = revision if revision in hub.commits else list(hub.commits)[-1]
+        files = hub.commits[commit]
+        if kind == "resolve":
+            text = files.get(rest[0])
+            missing = {"X-Error-Code": "EntryNotFound"} if text is None else {}
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(text or "")}"'} | missing
+            return self.answer(404 if missing else 200, text or "", headers)
+        tree = [{"type": "file", "path": n, "size": len(t), "oid": digest(t)} for n, t in files.items()]
+        info = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, json.dumps(tree if kind == "tree" else info))
+
+    do_HEAD = do_GET
+
+    def answer(self, status, text, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(text), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home, self.commits, self.requests, self.warnings = home, {OLD: INSTRUCT}, 0, []
+
+    def cache(self, files):
+        repository = self.home / "hub/models--some--model"
+        for name, text in (
+            {f"snapshots/{OLD}/{n}": t for n, t in files.items()} | {"refs/main": OLD}
+        ).items():
+            (repository / name).parent.mkdir(parents=True, exist_ok=True)
+            (repository / name).write_text(text)
+
+    def find(self, offline=False, **arguments):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
+        env |= {"HF_HUB_OFFLINE": str(int(offline)), "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
+        words = [sys.executable, "-c", FIND, json.dumps({"name": NAME, **arguments})]
+        done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        self.warnings = [line for line in done.stderr.splitlines() if line.startswith("warning: ")]
+        return json.loads(done.stdout)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_partial_snapshot_is_completed_at_its_own_commit_and_then_needs_no_network(hub):
+    hub.cache(BARE)
+    hub.commits[NEW] = INSTRUCT | {"chat_template.jinja": "new"}
+    assert hub.find(weights=True) == [OLD, "old", SINGLE_FILE]
+    hub.requests = 0
+    assert hub.find(weights=True) == [OLD, "old", SINGLE_FILE]
+    assert not hub.requests and not hub.warnings
+
+
+def test_a_commit_is_found_after_the_repository_has_moved_on(hub):
+    hub.commits[NEW] = INSTRUCT | {"chat_template.jinja": "new"}
+    assert hub.find() == [NEW, "new"]
+    assert hub.find(revision=OLD) == [OLD, "old"]
+
+
+def test_an_offline_node_is_told_what_may_be_missing(hub):
+    hub.cache(BARE)
+    assert hub.find(offline=True) == [OLD, None]
+    assert "chat_template.jinja" in hub.warnings[0] and f"hf download {NAME}" in hub.warnings[0]
+    refusal = hub.find(offline=True, weights=True)
+    assert f"hf download {NAME}" in refusal and "--from-scratch" not in refusal
+    hub.cache({".gitattributes": ""})
+    assert hub.find(offline=True) == [OLD, None] and not hub.warnings
+
+
+def test_only_the_listed_shards_are_fetched(hub):
+    hub.cache(BARE)
+    index = json.dumps({"weight_map": {"a": "model-1.safetensors"}})
+    hub.commits[OLD] = BARE | {INDEX_FILE: index, "model-1.safetensors": "1", "consolidated.safetensors": "2"}
+    assert hub.find(weights=True) == [OLD, None, "model-1.safetensors"]
+    assert not list(hub.home.rglob("consolidated*"))
+
+
+def test_a_repository_of_pickles_is_not_fetched_and_says_how_to_convert_them(hub):
+    hub.commits[OLD] = BARE | {"pytorch_model-00001-of-00002.bin": "pickle"}
+    refusal = hub.find(weights=True)
+    assert "save_pretrained" in refusal and "--from-scratch" not in refusal
+    assert not list(hub.home.rglob("*.bin"))
