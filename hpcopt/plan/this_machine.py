@@ -5,11 +5,11 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from hpcopt.plan.hardware import Node
+from hpcopt.system.resources import MOUNTS, file_system, total_bytes
 
 _QUERY = ("nvidia-smi", "--query-gpu=index,uuid,memory.total,name", "--format=csv,noheader,nounits")
 
@@ -29,31 +29,8 @@ def local_gpus() -> list[tuple[str, int]]:
     return [(name, int(mebibytes) << 20) for _, _, mebibytes, name in cards]
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Version 2 names no controller. A limit on any ancestor holds too."""
-    with suppress(OSError):
-        for kind, group in re.findall(
-            r"^\d+:(memory|):/(.*)$", (root / "proc/self/cgroup").read_text(), re.M
-        ):
-            for level in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    name = "memory.limit_in_bytes" if kind else "memory.max"
-                    yield int((root / "sys/fs/cgroup" / kind / level / name).read_text())
-
-
-def total_bytes(root: Path = Path("/")) -> int:
-    """The node's memory or the least of its cgroup limits, however much of it is in use."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits(root)])
-
-
-def lies_in_memory(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
-    with suppress(OSError):
-        kinds = {
-            Path(row[1]): row[2] for row in map(str.split, mounts.read_text(errors="replace").splitlines())
-        }
-        nearest = next((kinds[p] for p in (folder.resolve(), *folder.resolve().parents) if p in kinds), "")
-        return nearest in ("tmpfs", "ramfs")
-    return False
+def lies_in_memory(folder: Path, mounts: Path = MOUNTS) -> bool:
+    return file_system(folder, mounts) in ("tmpfs", "ramfs")
 
 
 def local_node(ranks: int, offload_dir: str | None) -> Node:
