@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from hpcopt.comm.group import Group
-from hpcopt.comm.mpi import launched_as, mpi
+from hpcopt.comm.mpi import ask_for_serialized, launched_as, mpi
 from hpcopt.errors import EXIT_FAILURE, HpcoptError
 
 # A launcher ends all ranks when one exits or aborts, and may drop what they have just printed.
@@ -30,6 +30,7 @@ def report_once(error: HpcoptError) -> int:
     world = None
     if tasks > 1 or "mpi4py.MPI" in sys.modules:
         with suppress(HpcoptError):
+            ask_for_serialized()
             world = Group.world()
     if (world.rank if world else rank) == 0:
         _print_error(str(error))
@@ -55,10 +56,12 @@ def _report_own(error: BaseException, rank: int) -> int:
 @contextmanager
 def ending_together() -> Iterator[Group]:
     """Yields all ranks. A failure that only some of them have aborts the job, since the rest would hang."""
+    ask_for_serialized()
     world = Group.world()
     try:
         yield world
     except BaseException as error:
+        world.clock.lock.acquire()  # For good: a progress thread may be left, and MPI is about to end.
         if isinstance(error, HpcoptError | KeyboardInterrupt) and (
             world.size == 1 or getattr(error, "shared", False)
         ):

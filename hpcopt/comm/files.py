@@ -22,7 +22,7 @@ def _mpi_path(path: Path) -> str:
 
 
 class SharedFile:
-    """Opening and closing are collective; writes are not, and are contiguous, so they take no locks."""
+    """Opening and closing are collective; writes are not. They are contiguous, so MPI locks only on NFS."""
 
     def __init__(self, group: Group, path: Path) -> None:
         hints = io_hints()

@@ -1,5 +1,6 @@
 """A communicator for Python objects and small host arrays."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,16 +16,22 @@ T = TypeVar("T")
 
 
 class Clock:
-    """Adds up the seconds that a rank spends communicating."""
+    """Adds up the seconds that a rank spends communicating.
+
+    Every MPI call is made within it, or within its `lock` alone, so that `Progress` never calls at that time.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.lock = threading.RLock()
 
     def __enter__(self) -> None:
+        self.lock.acquire()
         self.seconds -= time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         self.seconds += time.perf_counter()
+        self.lock.release()
 
 
 class Group:
@@ -39,13 +46,16 @@ class Group:
         return cls(mpi().COMM_WORLD)
 
     def split(self, colour: int, key: int = 0) -> "Group":
-        return Group(self.comm.Split(colour, key), self.clock)
+        with self.clock.lock:
+            return Group(self.comm.Split(colour, key), self.clock)
 
     def split_by_node(self) -> "Group":
-        return Group(self.comm.Split_type(mpi().COMM_TYPE_SHARED), self.clock)
+        with self.clock.lock:
+            return Group(self.comm.Split_type(mpi().COMM_TYPE_SHARED), self.clock)
 
     def free(self) -> None:
-        self.comm.Free()
+        with self.clock.lock:
+            self.comm.Free()
 
     def barrier(self) -> None:
         with self.clock:
@@ -79,10 +89,15 @@ class Group:
 
     def _sleep_until_all_arrive(self) -> None:
         # A blocking call would spin, and take cores from a rank that is tokenising or compiling.
-        request, pause = self.comm.Ibarrier(), 1e-5
-        while not request.Test():
+        with self.clock.lock:
+            request, pause = self.comm.Ibarrier(), 1e-5
+        while not self._is_complete(request):
             time.sleep(pause)
             pause = min(1.2 * pause, 5e-3)
+
+    def _is_complete(self, request: Any) -> bool:
+        with self.clock.lock:
+            return bool(request.Test())
 
     @contextmanager
     def agreed(self) -> Iterator[None]:
@@ -95,7 +110,8 @@ class Group:
         self._sleep_until_all_arrive()
         failed = self.max([self.size - self.rank if failure else 0])[0]
         if failed:
-            failure = self.comm.bcast(failure, self.size - failed)
+            with self.clock.lock:
+                failure = self.comm.bcast(failure, self.size - failed)
             failure.shared = True
             raise failure
 

@@ -8,21 +8,25 @@ from hpcopt.comm.mpi import mpi
 
 class Mailbox:
     def __init__(self, group: Group, tag: int) -> None:
-        self._comm, self._tag = group.comm, tag
+        self._comm, self._lock, self._tag = group.comm, group.clock.lock, tag
         self._sending: list[Any] = []
 
     def post(self, rank: int, message: object) -> None:
-        self._sending = [request for request in self._sending if not request.Test()]
-        self._sending.append(self._comm.isend(message, rank, self._tag))
+        with self._lock:
+            self._sending = [request for request in self._sending if not request.Test()]
+            self._sending.append(self._comm.isend(message, rank, self._tag))
 
     def has_mail(self) -> bool:
         # The first probe may do no more than let the library notice what has arrived.
-        return any(self._comm.Iprobe(mpi().ANY_SOURCE, self._tag) for _ in range(2))
+        with self._lock:
+            return any(self._comm.Iprobe(mpi().ANY_SOURCE, self._tag) for _ in range(2))
 
     def take(self) -> Any:
         """Waits for the next message."""
-        return self._comm.recv(source=mpi().ANY_SOURCE, tag=self._tag)
+        with self._lock:
+            return self._comm.recv(source=mpi().ANY_SOURCE, tag=self._tag)
 
     def flush(self) -> None:
-        mpi().Request.Waitall(self._sending)
+        with self._lock:
+            mpi().Request.Waitall(self._sending)
         self._sending.clear()

@@ -33,11 +33,33 @@ def srun_plugin(library: str) -> str:
     return "pmix" if "Open MPI" in library else "pmi2"
 
 
+def srun_advice(library: str) -> str:
+    """How Slurm starts that MPI. Intel's is not linked to Slurm's PMI library, and has to be told its path."""
+    needs = (
+        " with I_MPI_PMI_LIBRARY set to the path of Slurm's libpmi2.so" if "Intel(R) MPI" in library else ""
+    )
+    return f"`srun --mpi={srun_plugin(library)}`{needs}"
+
+
 def describe_library() -> str | None:
     """How the MPI library describes itself, if one loads. Another process asks it, and does not start it."""
     code = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.Get_library_version())"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
     return None if done.returncode else done.stdout
+
+
+class _Process:
+    only_hpcopt_calls_mpi = False
+
+
+def ask_for_serialized() -> None:
+    """For commands, whose MPI calls all hold `Clock.lock`. MPI4PY_RC_THREAD_LEVEL still overrides it.
+
+    mpi4py would ask for THREAD_MULTIPLE, at which Open MPI drops osc/pt2pt, and UCX unless it has threads.
+    """
+    if "mpi4py.MPI" not in sys.modules:
+        importlib.import_module("mpi4py").rc.thread_level = "serialized"
+        _Process.only_hpcopt_calls_mpi = True
 
 
 @cache
@@ -54,8 +76,8 @@ def mpi() -> Any:
     if tasks > 1 and module.COMM_WORLD.Get_size() == 1:
         vendor = module.get_vendor()[0]
         raise InputError(
-            f"The launcher started {tasks} tasks, but {vendor} sees each as a job of one rank. Use the "
-            f"mpirun that came with {vendor}, or `srun --mpi={srun_plugin(module.Get_library_version())}`."
+            f"The launcher started {tasks} tasks, but {vendor} sees each as a job of one rank.",
+            f"Use the mpirun that came with {vendor}, or {srun_advice(module.Get_library_version())}.",
         )
     return module
 
@@ -66,7 +88,9 @@ def library_version() -> str:
 
 
 def threads_may_call() -> bool:
-    return bool(mpi().Query_thread() == mpi().THREAD_MULTIPLE)
+    """Whether a second thread may call MPI under `Clock.lock`. A user's program calls it without that lock."""
+    needed = mpi().THREAD_SERIALIZED if _Process.only_hpcopt_calls_mpi else mpi().THREAD_MULTIPLE
+    return bool(mpi().Query_thread() >= needed)
 
 
 def is_cuda_aware() -> bool:

@@ -24,12 +24,12 @@ class Window:
         self._clock = world.clock
         self._unflushed: set[int] | None = None
         # MPICH misplaces the windows of a node unless their sizes are multiples of 16 bytes.
-        self._window = mpi().Win.Allocate(
-            round_up(elements * dtype.itemsize, 64), dtype.itemsize, comm=world.comm
-        )
-        self._window.Lock_all(mpi().MODE_NOCHECK)
-        np.frombuffer(self._window.tomemory(), np.uint8).fill(0)
-        self._window.Sync()
+        nbytes = round_up(elements * dtype.itemsize, 64)
+        with self._clock.lock:
+            self._window = mpi().Win.Allocate(nbytes, dtype.itemsize, comm=world.comm)
+            self._window.Lock_all(mpi().MODE_NOCHECK)
+            np.frombuffer(self._window.tomemory(), np.uint8).fill(0)
+            self._window.Sync()
         world.barrier()
 
     @contextmanager
@@ -83,8 +83,9 @@ class Window:
         return int(found[0])
 
     def free(self) -> None:
-        self._window.Unlock_all()
-        self._window.Free()
+        with self._clock.lock:
+            self._window.Unlock_all()
+            self._window.Free()
 
 
 class Counter:
@@ -112,7 +113,10 @@ class Counter:
 
 
 class Progress:
-    """Serves other ranks' accesses while this one computes; over TCP they wait for its MPI calls."""
+    """Serves other ranks' accesses while this one computes; over TCP they wait for its MPI calls.
+
+    The thread and the rank take turns at `Clock.lock`, so THREAD_SERIALIZED is enough.
+    """
 
     PERIOD = 2e-4
 
@@ -120,16 +124,24 @@ class Progress:
         self._group = world.split(0)
         self._stop = threading.Event()
         self._thread = None
-        if threaded and threads_may_call():
+        with world.clock.lock:
+            threaded = threaded and threads_may_call()
+        if threaded:
             self._thread = threading.Thread(target=self._serve, name="hpcopt-progress", daemon=True)
             self._thread.start()
 
     def _serve(self) -> None:
+        lock = self._group.clock.lock
         while not self._stop.wait(self.PERIOD):
-            self.poll()
+            if lock.acquire(blocking=False):  # Otherwise the rank is in MPI, and serves them itself.
+                try:
+                    self.poll()
+                finally:
+                    lock.release()
 
     def poll(self) -> None:
-        self._group.comm.Iprobe()
+        with self._group.clock.lock:
+            self._group.comm.Iprobe()
 
     def close(self) -> None:
         self._stop.set()

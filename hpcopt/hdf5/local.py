@@ -34,8 +34,8 @@ class LocalFile:
         os.close(self._descriptor)
 
 
-class _Patient(io.FileIO):
-    """Reports every write to HDF5 as done. After a failed one it could not close the file, and would crash."""
+class DeferredErrorFile(io.FileIO):
+    """Keeps a failed write for `check`. If HDF5 heard of it, it could not close the file, and would crash."""
 
     failure: OSError | None = None
 
@@ -54,14 +54,17 @@ class _Patient(io.FileIO):
         self._attempt(os.ftruncate, size)
         return size or 0
 
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
 
 @contextmanager
 def editing(path: Path, create: bool) -> Iterator[h5py.File]:
     """Takes no lock, whatever HDF5_USE_FILE_LOCKING says. A failed write is raised at the end."""
-    with _Patient(path, "x+" if create else "r+") as stream:
+    with DeferredErrorFile(path, "x+" if create else "r+") as stream:
         try:
             with h5py.File(stream, "w" if create else "r+", libver=_LIBVER) as file:
                 yield file
         finally:
-            if stream.failure:
-                raise stream.failure
+            stream.check()

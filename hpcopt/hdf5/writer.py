@@ -4,6 +4,7 @@ Rank 0 lays out contiguous datasets. Every rank then writes its boxes: through h
 h5py has it, and otherwise through MPI-IO at the datasets' offsets. The files are alike.
 """
 
+import errno
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,15 @@ from hpcopt.layout.buffers import DType
 from hpcopt.layout.spans import Box, box_shape, box_slices
 
 PARTIAL_SUFFIX = ".partial"
+_PROBE_BYTES = 1 << 20
+_REMEDIES: dict[int | None, str] = {
+    **dict.fromkeys((errno.ENOSPC, errno.EFBIG), "Earlier files are whole. Free some space"),
+    errno.EDQUOT: "Earlier files are whole. Delete files that count against your quota, have it raised",
+    **dict.fromkeys(
+        (errno.ENOENT, errno.ENOTDIR, errno.ESTALE), "Its folder was removed or is not on this node. Make it"
+    ),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Get permission to write there"),
+}
 
 
 @dataclass(frozen=True)
@@ -113,10 +123,26 @@ def reporting_failure(path: Path) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         cause = " ".join(str(getattr(error, "strerror", None) or error).split())
+        remedy = _REMEDIES.get(getattr(error, "errno", None), "Check that file system on every node")
         raise HpcoptError(
-            f"Could not write {path}: {cause}. Earlier files are whole. "
-            "Free some space, or use another folder that every node can write to."
+            f"Could not write {path}: {cause}.",
+            f"{remedy}, or use another folder that every node can write to.",
         ) from None
+
+
+@contextmanager
+def _finding_errno(partial: Path) -> Iterator[None]:
+    """MPI-IO drops the errno of a failure. A plain write to the file, which is lost anyway, meets it again."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if getattr(error, "errno", None) is None:
+            with partial.open("r+b") as file:
+                file.seek(0, os.SEEK_END)
+                file.write(os.urandom(_PROBE_BYTES))
+                file.flush()
+                os.fsync(file.fileno())
+        raise
 
 
 def flush_to_disk(path: Path) -> None:
@@ -141,12 +167,13 @@ class ParallelFile:
         self._path, self._datasets, self._group = path, datasets, group
         self._partial = path.with_name(path.name + PARTIAL_SUFFIX)
         self._leads = group is None or group.rank == 0
+        self._mpi_lock: AbstractContextManager[object] = group.clock.lock if group else nullcontext()
 
     @contextmanager
     def _together(self) -> Iterator[None]:
         agreed: AbstractContextManager[None] = self._group.agreed() if self._group else nullcontext()
         try:
-            with agreed, reporting_failure(self._path):
+            with agreed, self._mpi_lock, reporting_failure(self._path), _finding_errno(self._partial):
                 yield
         except HpcoptError:
             if self._leads:
@@ -174,7 +201,7 @@ class ParallelFile:
             with self._together():
                 yield writer
         except HpcoptError:
-            with suppress(OSError, RuntimeError):
+            with self._mpi_lock, suppress(OSError, RuntimeError):
                 writer.close()
             raise
         with self._together():

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from tests.strategy.free_running import race, sleep_through
-from tests.support.launch import python
+from tests.support.launch import hpcopt, python
 
 OVER_TCP = {
     "MPIR_CVAR_NOLOCAL": "1",
@@ -32,9 +34,28 @@ def test_the_others_advance_while_a_windows_owner_sleeps(cluster, tmp_path):
         (OVER_TCP, "sleeps", "with threads"),
         (ONE_THREAD, "sleeps", "without threads"),
         (OVER_TCP | ONE_THREAD, "polls", "without threads"),
+        ({"MPI4PY_RC_THREAD_LEVEL": "serialized"}, "sleeps", "without threads"),
     ],
-    ids=["tcp", "one thread", "tcp and one thread"],
+    ids=["tcp", "one thread", "tcp and one thread", "the user's calls hold no lock"],
 )
 def test_other_set_ups_of_mpi(tmp_path, env, owner, said):
     done = python(2, "-m", "mpi4py", "-m", "tests.strategy.free_running", tmp_path, owner, env=env)
     assert (done.returncode, done.stdout) == (0, f"passed {said}\n"), done.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["tp"])
+def test_a_command_needs_only_serialized_since_rank_and_thread_take_turns(train, layout):
+    values = train.settings(strategy="async", save_every="4", eval_every=5, **{layout: 2})
+    run_file = train.folder / "run.toml"
+    run_file.write_text("".join(f"{name} = {json.dumps(value)}\n" for name, value in values.items()))
+    done = python(4, "-m", "tests.strategy.turns", "train", "--config", run_file)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.long
+def test_at_that_level_a_busy_rank_is_served_over_tcp(tmp_path):
+    done = hpcopt(2, "doctor", "--dir", tmp_path, "--json", env=OVER_TCP)
+    assert [found["level"] for found in json.loads(done.stdout)["findings"] if found["check"] == "rma"] == [
+        "ok"
+    ]
