@@ -5,7 +5,7 @@ from pathlib import Path
 from hpcopt.bench.catalogue import figure
 from hpcopt.store.bench_file import Benchmark, Machine, write_benchmark
 
-FORMAT_1 = Path(__file__).with_name("format-1.json")
+FORMAT_1 = Path(__file__).parents[1] / "released" / "earlier" / "benchmark.json"
 
 
 def benchmark(*figures, hosts=("a", "b"), description="CPU", precision="fp32", **rest):

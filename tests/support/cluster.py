@@ -1,28 +1,33 @@
 """Eight real MPI ranks that stay up for all tests, since starting them costs more than most tests do."""
 
+import io
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import traceback
+from contextlib import chdir, closing, contextmanager, redirect_stderr, redirect_stdout
 from multiprocessing.connection import Client, Listener, wait
 from unittest import mock
 
-from tests.support.launch import command, environment
+from tests.support.launch import ROOT, command, environment
 
 RANKS = 8
 
 
 class Cluster:
-    def __init__(self):
-        self._process = None
+    def __init__(self, tree=ROOT, seconds=1500):
+        """The ranks take the package from `tree`, and all else from this repository."""
+        self._tree, self._seconds, self._process = tree, seconds, None
 
     def _start(self):
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/socket", backlog=RANKS) as listener:
             listener._listener._socket.settimeout(120)
-            words = command(RANKS, "-m", "tests.support.cluster", listener.address, seconds=1500)
-            self._process = subprocess.Popen(words, env=environment(), stdin=subprocess.DEVNULL)
+            words = command(RANKS, "-Pm", "tests.support.cluster", listener.address, seconds=self._seconds)
+            env = environment(PYTHONPATH=f"{self._tree}{os.pathsep}{ROOT}")
+            self._process = subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL)
             links = [listener.accept() for _ in range(RANKS)]
         self._links = sorted(links, key=lambda link: link.recv())
 
@@ -50,12 +55,45 @@ class Cluster:
             raise values[0]
         return values
 
+    def hpcopt(self, ranks, *words, cwd=".", env=None):
+        """Like `launch.hpcopt`, without the cost of starting ranks."""
+        words = [*map(str, words)]
+        statuses, outs, errs = zip(*self.run(ranks, _main, words, cwd, env=env), strict=True)
+        assert len(set(statuses)) == 1, statuses
+        return subprocess.CompletedProcess(words, statuses[0], "".join(outs), "".join(errs))
+
     def close(self):
         if self._process:
             for link in self._links:
                 link.close()
             self._process.wait(30)
             self._process = None
+
+
+@contextmanager
+def cluster_at(revision, **options):
+    """Ranks that run the package as it was at a Git revision."""
+    archive = subprocess.check_output(["git", "archive", revision, "hpcopt"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as tree, closing(Cluster(tree, **options)) as cluster:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(tree, filter="data")
+        yield cluster
+
+
+def _main(world, words, cwd):
+    from hpcopt.cli.main import main
+
+    out, err = io.StringIO(), io.StringIO()
+    # Open MPI's variables are the first that hpcopt looks at.
+    launched = {"OMPI_COMM_WORLD_RANK": str(world.rank), "OMPI_COMM_WORLD_SIZE": str(world.size)}
+    with (
+        mock.patch.object(type(world), "world", lambda *_, **__: world),
+        mock.patch.dict(os.environ, launched),
+        chdir(cwd),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        return main(words), out.getvalue(), err.getvalue()
 
 
 def _serve(address):

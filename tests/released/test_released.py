@@ -1,0 +1,107 @@
+"""What users have keeps working. dcc317c/ holds what that release wrote; earlier/ is older, in the same formats."""
+
+import json
+import re
+import shutil
+import tomllib
+
+import pytest
+
+from tests.released import files, names, settings
+from tests.released.project import HERE, Project, assert_holds, recorded
+
+ROUNDING = {"fp32": 1e-4, "fp16": 5e-3}
+"""Other processors add in another order."""
+
+
+@pytest.fixture
+def project(cluster, tmp_path):
+    return Project(cluster, tmp_path)
+
+
+@pytest.mark.parametrize("name", files.CHECKPOINTS)
+def test_a_checkpoint_goes_on_to_the_losses_that_it_had(project, name):
+    rounding = ROUNDING["fp16" if "fp16" in name else "fp32"]
+    assert_holds(files.after_checkpoint(project, name), recorded("files")[name], rounding)
+
+
+@pytest.mark.parametrize("strategy", files.API)
+def test_the_apis_state_goes_on_to_the_losses_that_it_had(project, strategy):
+    assert_holds(files.after_api_state(project, strategy), recorded("files")[f"api {strategy}"], 1e-6)
+
+
+def test_a_token_file_is_reused_and_trained_on(project):
+    assert_holds(files.after_tokens(project), recorded("files")["tokens"], ROUNDING["fp32"])
+
+
+def test_a_plan_is_inspected_submitted_and_run(project):
+    assert_holds(files.after_plan(project), recorded("files")["plan"], ROUNDING["fp32"])
+
+
+def test_a_benchmark_calibrates_a_plan_and_is_compared(project):
+    def seconds(calibration):
+        return project.json(f"plan --config deep.toml --device cpu --calibration {calibration}")["step_s"]
+
+    slower = json.loads((project.folder / "benchmark.json").read_text())
+    for figure in slower["figures"]:
+        for key in ("value", "low", "high"):
+            figure[key] *= 0.1 if figure["better"] == "higher" else 10
+    (project.folder / "slower.json").write_text(json.dumps(slower))
+    assert seconds("slower.json") > seconds("benchmark.json")
+    project.run("bench compare benchmark.json benchmark.json")
+    project.run("bench compare benchmark.json slower.json", status=1)
+
+
+def test_the_earliest_checkpoint_and_plan(project):
+    shutil.copytree(HERE / "earlier", project.folder / "earlier")
+    assert_holds(
+        project.json("inspect earlier/checkpoint.h5"), {"format_version": 1, "step": 3, "verified": 33}
+    )
+    paths = "--model earlier/config.json --data earlier/rows.jsonl --output-dir run"
+    project.run(f"train --resume earlier/checkpoint.h5 {paths}", 2)
+    losses = json.loads((HERE / "earlier" / "losses.json").read_text())[3:]
+    assert_holds([line["loss"] for line in project.metrics()], losses, ROUNDING["fp32"])
+    plan = {
+        "format_version": 1,
+        "model": "tiny",
+        "parameters": 853_376,
+        "layout": {"tp": 2, "pp": 2, "dp": 2},
+    }
+    assert_holds(
+        project.json("inspect earlier/plan.h5"), plan | {"hardware": {"nodes": 2, "gpus_per_node": 4}}
+    )
+
+
+def test_flags_and_their_defaults(cluster):
+    found = {f"{c} {name}": facts for c in names.COMMANDS for name, facts in names.flags(cluster, c).items()}
+    released = recorded("flags")
+    for name, facts in found.items():
+        before = released.get(name, {"required": False})
+        assert before["required"] or not facts["required"], f"{name} is now required"
+        facts["required"] = before["required"]
+        facts.setdefault("default in the help", before.get("default in the help"))  # It may be reworded.
+    assert_holds(found, released)
+
+
+@pytest.mark.parametrize("name", names.OUTPUTS)
+def test_json_keys(project, name):
+    assert_holds(names.keys(names.OUTPUTS[name](project)), recorded("keys")[name])
+
+
+def test_the_run_files_of_the_cases_hold_every_key():
+    used = [path for path in HERE.glob("inputs/*.toml") if path.name in str(settings.CASES)]
+    keys = {key.replace("-", "_") for path in used for key in tomllib.loads(path.read_text())}
+    assert keys >= recorded("settings")["defaults"]["settings"].keys() - {"given"}
+
+
+@pytest.mark.parametrize("name", settings.CASES)
+def test_settings(project, name):
+    found, released = settings.outcome(project, name), recorded("settings")[name]
+    assert found["status"] == released["status"], found.get("error")
+    if "error" in released:  # It may be reworded, but names the same flag or key.
+        cause = re.search(r"--[a-z0-9-]+|'lr'|seq-len", released["error"])[0]
+        assert found["error"].count("hpcopt: error:") == 1 and cause in found["error"]
+        return
+    defaults = recorded("settings")["defaults"]["settings"]
+    found["settings"]["given"] = [key for key in found["settings"]["given"] if key in defaults]
+    assert_holds(found, released | {"settings": defaults | released["settings"]})
