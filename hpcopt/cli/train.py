@@ -16,9 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Once the run has ended, there is nothing left to ask.
-    with signals.from_the_start(), ending_together() as world:
-        from hpcopt.training.loop import train
+    try:
+        with signals.from_the_start(), ending_together() as world:
+            from hpcopt.training.loop import train
 
-        summary = train(world.once(lambda: read_settings(args)), world, started=started)
+            summary = train(world.once(lambda: read_settings(args)), world, started=started)
+    finally:
+        for number in signals.STOP_SIGNALS:  # Once the run has ended, there is nothing left to ask.
+            signal.signal(number, signal.SIG_IGN)
     return EXIT_DONE if summary["status"] == "completed" else EXIT_RESUMABLE

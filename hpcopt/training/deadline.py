@@ -1,42 +1,22 @@
 """Decides when a run must save and stop so as to end within its time limit."""
 
 import math
-import os
-import subprocess
 import time
 from collections import deque
 from collections.abc import Callable
 
-from hpcopt.config.durations import read_seconds, seconds_of
+from hpcopt.config.durations import read_seconds
+from hpcopt.system.schedulers import job_seconds_left
 
 _SECONDS_TO_EXIT = 2.0
 # Slow on purpose: the guess only decides when the first save is made, and that one is timed.
 _GUESSED_BYTES_PER_SECOND = 50e6
 
 
-def slurm_seconds_left(warn: Callable[[str], None]) -> float:
-    job = os.environ.get("SLURM_JOB_ID", "")
-    if not job.isdigit():
-        return math.inf
-    if (end := os.environ.get("SLURM_JOB_END_TIME", "")).isdigit():
-        return int(end) - time.time()
-    try:
-        words = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]
-        lines = subprocess.run(words, capture_output=True, text=True, timeout=30).stdout.split()
-    except (OSError, subprocess.TimeoutExpired):
-        lines = []
-    # The first task of an array shares its id with those that wait, which have all their time left.
-    if known := [seconds for seconds in map(seconds_of, lines) if seconds is not None]:
-        return min(known)
-    if "UNLIMITED" not in lines:
-        warn(f"squeue did not tell when job {job} ends. Give --time-limit, so that the run saves in time.")
-    return math.inf
-
-
 def seconds_left(time_limit: str | None, elapsed: float, warn: Callable[[str], None]) -> float:
-    """Until the nearer of the user's limit and Slurm's. A limit of 0 turns both off."""
+    """Until the nearer of the user's limit and the scheduler's. A limit of 0 turns both off."""
     asked = math.inf if time_limit is None else read_seconds(time_limit, "--time-limit")
-    return min(asked - elapsed, slurm_seconds_left(warn)) if asked else math.inf
+    return min(asked - elapsed, job_seconds_left(warn)) if asked else math.inf
 
 
 class Deadline:

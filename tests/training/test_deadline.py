@@ -1,4 +1,5 @@
 import math
+import time
 
 import pytest
 
@@ -40,21 +41,49 @@ def test_two_steps_two_saves_and_a_due_evaluation_are_kept_in_hand():
         assert (deadline.is_near(3), deadline.is_near(1)) == (far_from_evaluation, just_before)
 
 
+def test_the_first_save_of_an_8b_model_is_allowed_for_at_50_mb_a_second():
+    now = [0.0]
+    deadline = Deadline(4 * 3600, 96 * 10**9, lambda: now[0])
+    for now[0], near in [(4 * 3600 - 3843, False), (4 * 3600 - 3842, True)]:
+        assert deadline.is_near(9) == near
+    deadline.saved(60)
+    assert not deadline.save_is_guessed and not deadline.is_near(9)
+
+
+NOW = 1_790_000_000
+QSTAT = "echo 'Job Id: 12\n    {} = " + time.ctime(NOW - 100) + "\n    {}'"
+WALLTIME = "Resource_List.walltime = 48:00:00"
+JOB_VARIABLES = {"squeue": "SLURM_JOB_ID", "flux": "FLUX_URI", "qstat": "PBS_JOBID", "bjobs": "LSB_JOBID"}
+
+
 @pytest.mark.parametrize(
-    ("answer", "limit", "left", "warns"),
+    ("answers", "limit", "left", "warns"),
     [
-        ("echo 1-00:00:00; echo 29:30", None, 1770, False),
-        ("echo 29:30", "10m", 595, False),
-        ("echo UNLIMITED", None, math.inf, False),
-        ("exit 1", None, math.inf, True),
+        ({"squeue": "echo 1-00:00:00; echo 29:30"}, None, 1770, False),
+        ({"squeue": "echo 29:30"}, "10m", 595, False),
+        ({"squeue": "echo UNLIMITED"}, None, math.inf, False),
+        ({"squeue": "echo 29:30", "qstat": "exit 1"}, None, 1770, False),
+        ({"flux": "echo 3599"}, None, 3599, False),
+        ({"flux": "echo 4294967295", "squeue": "echo 29:30"}, None, 1770, False),
+        ({"qstat": QSTAT.format("stime", WALLTIME)}, None, 48 * 3600 - 100, False),
+        ({"qstat": QSTAT.format("start_time", WALLTIME)}, None, 48 * 3600 - 100, False),
+        ({"qstat": QSTAT.format("stime", "")}, None, math.inf, False),
+        ({"bjobs": 'test "$4" = "12[3]" && echo "3:59 L"'}, None, 238 * 60, False),
+        ({"bjobs": "echo -"}, None, math.inf, False),
+        ({"bjobs": "echo 0:10 E"}, None, math.inf, True),
+        *(({command: "exit 1"}, None, math.inf, True) for command in JOB_VARIABLES),
     ],
 )
-def test_squeue_is_asked_where_the_environment_has_no_end(tmp_path, monkeypatch, answer, limit, left, warns):
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{answer}\n")
-    (tmp_path / "squeue").chmod(0o755)
+def test_the_scheduler_is_asked_for_the_end(tmp_path, monkeypatch, answers, limit, left, warns):
+    for variable in (*JOB_VARIABLES.values(), "SLURM_JOB_END_TIME"):
+        monkeypatch.delenv(variable, raising=False)
+    for command, answer in answers.items():
+        (tmp_path / command).write_text(f"#!/bin/sh\n{answer}\n")
+        (tmp_path / command).chmod(0o755)
+        monkeypatch.setenv(JOB_VARIABLES[command], "12")
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("SLURM_JOB_ID", "12")
-    monkeypatch.delenv("SLURM_JOB_END_TIME", raising=False)
+    monkeypatch.setenv("LSB_JOBINDEX", "3")
+    monkeypatch.setattr(time, "time", lambda: NOW)
     warnings = []
     assert seconds_left(limit, 5, warnings.append) == left
     assert bool(warnings) == warns
