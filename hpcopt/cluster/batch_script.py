@@ -17,6 +17,7 @@ class Allocation:
     nodes: int
     ranks_per_node: int
     gpus_per_node: int
+    gpu_type: str | None
     cpus_per_task: int
     memory: str | None
 
@@ -52,12 +53,13 @@ def _directive(name: str, value: object) -> str:
 
 def _options(job: BatchJob) -> Iterator[tuple[str, object]]:
     allocation = job.allocation
+    gpus = allocation.gpus_per_node
     wanted = {
         "job-name": job.name,
         "nodes": allocation.nodes,
         "ntasks-per-node": allocation.ranks_per_node,
         # Not --gpus-per-task, which hides the node's other GPUs from a rank. NCCL needs to see them.
-        "gpus-per-node": allocation.gpus_per_node,
+        "gpus-per-node": f"{allocation.gpu_type}:{gpus}" if allocation.gpu_type else gpus,
         "cpus-per-task": allocation.cpus_per_task,
         "mem": allocation.memory,
         "time": job.seconds and _slurm_time(job.seconds),

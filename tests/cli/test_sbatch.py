@@ -1,12 +1,16 @@
 import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from hpcopt.cli.main import main
-from hpcopt.comm.mpi import srun_plugin
+from hpcopt.cluster import site_mpi
+from hpcopt.comm.mpi import srun_advice, srun_plugin
 from hpcopt.families.presets import PRESETS
+from hpcopt.store.plan_file import read_plan
 from tests.support.launch import ROOT, python
 
 FAKES = {
@@ -24,8 +28,10 @@ def sbatch(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def write(*words, status=0):
+        capsys.readouterr()
         assert main(["sbatch", "--mpi", "pmi2", *map(str, words)]) == status
         printed = capsys.readouterr()
+        write.warnings = printed.err
         return printed.err if status else printed.out
 
     return write
@@ -87,7 +93,82 @@ def test_a_plan_gives_the_allocation(sbatch, tmp_path, capsys):
         "job-name=big",
     ]:
         assert f"\n#SBATCH --{option}\n" in script
-    assert "--plan big.h5" in script and "--kill-on-bad-exit=1" in script and "\n#SBATCH --mem=" in script
+    assert "--kill-on-bad-exit=1" in script and "\n#SBATCH --mem=" in script
+
+
+def plan(*words, output="plan.h5"):
+    assert main(["plan", "--gpu", "h100", "--gpus-per-node", "8", "--output", output, *words]) == 0
+    return output
+
+
+def value_of(flag, folder, script):
+    """As the job gets it."""
+    (folder / "record").unlink(missing_ok=True)
+    words = run_script(folder, script)[1]
+    return Path(words[words.index(flag) + 1])
+
+
+def test_the_type_of_gpu_can_be_asked_for_and_a_plan_says_how(sbatch):
+    assert "\n#SBATCH --gpus-per-node=8\n" in sbatch(plan())
+    assert "H100" in sbatch.warnings and "--gpu-type" in sbatch.warnings
+    assert "\n#SBATCH --gpus-per-node=h100:8\n" in sbatch("plan.h5", "--gpu-type", "h100")
+    assert not sbatch.warnings
+
+
+def test_memory_has_a_margin_and_is_never_a_nodes_nominal_size(sbatch):
+    mebibytes = int(re.search(r"--mem=(\d+)M", sbatch(plan()))[1])
+    assert mebibytes << 20 >= 1.2 * read_plan(Path("plan.h5")).figures["node_host_bytes"] + 8 * (8 << 30)
+    assert "\n#SBATCH --mem=0\n" in sbatch(plan("--host-memory", "64GiB"))
+
+
+def test_two_plans_of_one_name_get_two_folders_and_keep_them(sbatch, tmp_path):
+    (tmp_path / "other").mkdir()
+    files = plan(), plan("--seed", "5", output="other/plan.h5")
+    folders = [value_of("--output-dir", tmp_path, sbatch(file)) for file in files * 2]
+    assert folders[0] == tmp_path / "runs/plan" != folders[1] and folders[:2] == folders[2:]
+    assert "add --output-dir runs/plan." in sbatch.warnings
+    assert value_of("--output-dir", tmp_path, sbatch(files[1], "--output-dir", "runs/plan")) == folders[0]
+
+
+@pytest.mark.parametrize("words", [["plan.h5"], ["plan.h5", "--job-name", "a"], ["run.toml"]])
+def test_planning_again_leaves_a_queued_job_as_it_was(sbatch, tmp_path, words):
+    (tmp_path / "run.toml").write_text('plan = "plan.h5"')
+    scripts = {}
+    for seed in (1, 2):
+        plan("--seed", str(seed))
+        scripts[seed] = sbatch(*words)
+    for seed, script in scripts.items():
+        assert read_plan(value_of("--plan", tmp_path, script)).settings.seed == seed
+
+
+MPICH, INTEL = "MPICH Version: 5.0.2", "Intel(R) MPI Library 2021.13 for Linux* OS"
+
+
+@pytest.mark.parametrize(
+    ("library", "wheel", "module", "warning"),
+    [
+        (MPICH, "mpich", "openmpi/5", "pip uninstall mpich"),
+        (MPICH, "mpich", "cray-mpich", "pip uninstall mpich"),
+        (MPICH, None, "mpi/OpenMPI/5.0.3-GCC", "seems to need --mpi=pmix"),
+        (MPICH, None, "mpich/4.2", None),
+        (MPICH, "mpich", "compiler/13", None),
+        (MPICH, None, "fftw/3-openmpi", None),
+        (INTEL, None, "impi", "I_MPI_PMI_LIBRARY"),
+    ],
+)
+def test_an_mpi_that_the_job_would_not_start_is_warned_of(
+    monkeypatch, capsys, library, wheel, module, warning
+):
+    monkeypatch.delenv("I_MPI_PMI_LIBRARY", raising=False)
+    monkeypatch.setattr(site_mpi, "describe_library", lambda: library)
+    monkeypatch.setattr(site_mpi.metadata, "distributions", lambda name: [name] * (name == wheel))
+    assert main(["sbatch", "--module", module]) == 0
+    printed = capsys.readouterr().err
+    assert warning in printed if warning else not printed
+
+
+def test_only_intel_mpi_is_told_of_slurms_pmi_library():
+    assert "I_MPI_PMI_LIBRARY" in srun_advice(INTEL) and srun_advice(MPICH) == "`srun --mpi=pmi2`"
 
 
 @pytest.mark.parametrize(
@@ -101,6 +182,7 @@ def test_a_plan_gives_the_allocation(sbatch, tmp_path, capsys):
         (["--tp", "2", "--gpus-per-node", "3"], "does not divide a node's 3 ranks"),
         (["--seq-len", "100000"], "--seq-len"),
         (["--data", ROOT / "pyproject.toml", "--text-column", "nope"], "the flags ask for 'nope'"),
+        (["--gpu-type", "h100"], "Add --gpus-per-node"),
         (["--nodes", "0"], "Give 1 or more"),
         (["--stop-after", "5"], "Drop --stop-after"),
         (["none.toml"], "Cannot read"),

@@ -1,0 +1,212 @@
+"""Turns a run's settings and a request to Slurm into a batch job, and refuses what would fail in the queue."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hpcopt.cluster.batch_script import Allocation, BatchJob, render
+from hpcopt.cluster.site_mpi import choose_plugin
+from hpcopt.config.settings import TINY, Settings
+from hpcopt.data.columns import Columns
+from hpcopt.data.examples import Tally
+from hpcopt.data.reader import Reader
+from hpcopt.data.sources import find_files
+from hpcopt.data.token_file import is_hdf5
+from hpcopt.errors import InputError
+from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
+from hpcopt.layout.defaults import make_job
+from hpcopt.layout.rules import check_settings
+from hpcopt.plan.command import flag_words
+from hpcopt.store.hf.source import find_model
+from hpcopt.store.plan_file import StoredPlan, read_plan
+from hpcopt.store.run_folder import holds_run
+from hpcopt.training.resume import check_times
+from hpcopt.training.session import tokenizer_for
+
+_CPUS_BESIDE_A_GPU = 4
+# The plan's host memory is a prediction, and Slurm kills a job that passes --mem. The spare bytes are for
+# what it does not count: tokenising, the libraries' buffers for the network, and a checkpoint's unwritten pages.
+_MEMORY_MARGIN = 1.2
+_SPARE_BYTES_A_RANK = {"cpu": 1 << 30, "cuda": 8 << 30}
+_RUNS = Path("runs")
+_PLAN_COPIES = _RUNS / ".plans"
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of Slurm. None is left to the plan or the site."""
+
+    job_name: str | None
+    nodes: int | None
+    gpus_per_node: int | None
+    gpu_type: str | None
+    ranks_per_node: int | None
+    cpus_per_task: int | None
+    memory: str | None
+    seconds: float | None
+    modules: Sequence[str]
+    mpi: str | None
+    options: Sequence[tuple[str, str | None]]
+    run_file: str | None
+    flags: Sequence[str]
+    """The settings that were given as flags."""
+
+
+def _memory(plan: StoredPlan, settings: Settings) -> str:
+    """Slurm refuses a request for a node's nominal memory, so all of it is asked for as 0."""
+    spare = _SPARE_BYTES_A_RANK["cuda" if plan.hardware["gpus_per_node"] else "cpu"]
+    wanted = _MEMORY_MARGIN * plan.figures["node_host_bytes"] / settings.target_utilization
+    wanted += spare * plan.hardware["ranks_per_node"]
+    return (
+        "0" if wanted > 0.9 * (plan.hardware["host_bytes"] or math.inf) else f"{math.ceil(wanted / 2**20)}M"
+    )
+
+
+def _allocation(request: Request, settings: Settings, plan: StoredPlan | None) -> Allocation:
+    planned = plan.hardware if plan else {}
+    gpus = request.gpus_per_node or planned.get("gpus_per_node", 0)
+    if not gpus and (settings.device == "cuda" or request.gpu_type):
+        raise InputError(
+            f"{'--gpu-type' if request.gpu_type else '--device cuda'} needs GPUs.", "Add --gpus-per-node."
+        )
+    if settings.device == "cpu" and gpus:
+        raise InputError(
+            "The run is set to --device cpu, and would leave its GPUs idle.", "Change one or the other."
+        )
+    nodes = request.nodes or planned.get("nodes", 1)
+    each = (
+        request.ranks_per_node
+        or request.gpus_per_node
+        or planned.get("ranks_per_node")
+        or max(settings.tp, settings.tp * settings.pp // nodes)
+    )
+    if each % settings.tp:
+        raise InputError(f"--tp {settings.tp} does not divide a node's {each} ranks.", "Change one of them.")
+    memory = request.memory
+    if not memory and plan and each == planned["ranks_per_node"] and "node_host_bytes" in plan.figures:
+        memory = _memory(plan, settings)
+    threads = plan.settings.threads if plan and "threads" not in settings.given else settings.threads
+    cpus = request.cpus_per_task or (_CPUS_BESIDE_A_GPU if gpus else threads)
+    return Allocation(nodes, each, gpus, request.gpu_type, cpus, memory)
+
+
+def _check_settings(settings: Settings) -> None:
+    check_settings(settings)
+    check_times(settings)
+    if settings.resume not in (None, "auto") or settings.stop_after:
+        raise InputError(
+            "A batch script goes on from the newest checkpoint in --output-dir until the run ends.",
+            f"Drop {'--stop-after' if settings.stop_after else '--resume'}.",
+        )
+
+
+def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> None:
+    """What would fail in the job's first second fails now, and not after hours in the queue."""
+    source = find_model(settings.model)
+    # Which device the job finds changes no refusal.
+    make_job(source.spec, replace(settings, device="cpu"), allocation.nodes * allocation.ranks_per_node)
+    for names in (settings.data, settings.eval_data):
+        files = [file for file in find_files(names, Tally())[:1] if not is_hdf5(file)]
+        next(iter(Reader(files, Columns(settings), Tally())), None)
+    if not settings.from_scratch and source.name != TINY:
+        find_model(settings.model, weights=True).weight_files()
+    tokenizer_for(source, settings)
+    if not settings.data and source.name != TINY:
+        warn("no --data is given, so the job will train on the built-in text.")
+    if not any(settings.save_interval):
+        warn("with --save-every 0, a job that meets its time limit keeps nothing and is not requeued.")
+
+
+def _warn_of_any_gpu(request: Request, plan: StoredPlan | None, warn: Warn) -> None:
+    """Each site has its own names for its GPUs, so the plan's cannot be used."""
+    chosen = request.gpu_type or {"constraint", "gres", "partition"} & dict(request.options).keys()
+    if plan and plan.hardware["gpu"] and not chosen:
+        warn(
+            f"the plan is for the {plan.hardware['gpu']}, but the job takes any GPU. Add --gpu-type with "
+            "the site's name for it, which `sinfo --format=%G` lists, or a --partition that has no other."
+        )
+
+
+def _digest(plan: StoredPlan) -> str:
+    """Planning the same again gives the same, whatever was free on the login node."""
+    facts = [plan.settings.to_json(), plan.config, plan.grid.size]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _folder_and_copy(
+    request: Request, settings: Settings, name: str, plan: StoredPlan | None, warn: Warn
+) -> tuple[Path, Path | None]:
+    """The run folder, and where the job's copy of the plan goes. runs/NAME stays with the first plan to get it."""
+    chosen = "output_dir" in settings.given
+    folder = Path(settings.output_dir).expanduser() if chosen else _RUNS / name
+    if plan is None:
+        return folder, None
+    first, own = _PLAN_COPIES / f"{name}.h5", _PLAN_COPIES / f"{name}-{_digest(plan)}.h5"
+    if chosen:
+        return folder, own
+    if not first.exists() or _digest(read_plan(first)) == _digest(plan):
+        return folder, first
+    if request.job_name or request.run_file:
+        return folder, own
+    warn(
+        f"{folder} is another plan's, so this job uses {_RUNS / own.stem}. To share it, add --output-dir {folder}."
+    )
+    return _RUNS / own.stem, own
+
+
+def _copy_plan(plan: Path, copy: Path) -> None:
+    """One that is there may be a queued job's, and is left alone."""
+    if not copy.exists():
+        with reporting_failure(copy):
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            partial = copy.with_name(copy.name + PARTIAL_SUFFIX)
+            partial.write_bytes(plan.read_bytes())
+            publish(partial, copy)
+
+
+def _command(request: Request, settings: Settings, plan_copy: Path | None) -> list[str]:
+    files = {"--config": request.run_file, "--plan": plan_copy}
+    words = [word for flag, path in files.items() if path for word in (flag, str(Path(path).absolute()))]
+    flags = (name for name in request.flags if name not in ("output_dir", "resume", "plan"))
+    return [sys.executable, "-m", "hpcopt", "train", *words, *flag_words(settings, flags)]
+
+
+def prepare_script(request: Request, settings: Settings, warn: Warn) -> str:
+    """The job gets a copy of the plan, so that planning again does not change it while it waits."""
+    _check_settings(settings)
+    plan_file = Path(settings.plan).expanduser() if settings.plan else None
+    plan = read_plan(plan_file) if plan_file else None
+    origin = request.run_file or settings.plan
+    name = re.sub(
+        r"[^\w.+-]", "-", request.job_name or (Path(origin).stem if origin else Path(settings.model).name)
+    )
+    folder, copy = _folder_and_copy(request, settings, name, plan, warn)
+    caches = {key: os.environ[key] for key in ("HF_HOME", "HF_HUB_CACHE") if key in os.environ}
+    job = BatchJob(
+        name=name,
+        allocation=_allocation(request, settings, plan),
+        seconds=request.seconds,
+        options=request.options,
+        modules=request.modules,
+        environment=caches | {"HF_HUB_OFFLINE": "1"},
+        mpi=choose_plugin(request.mpi, request.modules, warn),
+        working_folder=Path.cwd(),
+        run_folder=folder.absolute(),
+        command=_command(request, settings, copy),
+    )
+    script = render(job)
+    _fetch_and_check(settings, job.allocation, warn)
+    _warn_of_any_gpu(request, plan, warn)
+    if holds_run(folder):
+        warn(f"{job.run_folder} holds a run, and the job will go on with it.")
+    if plan_file and copy:
+        _copy_plan(plan_file, copy)
+    return script
