@@ -1,44 +1,63 @@
 """Checks that the launched ranks can do what training asks of them. Every check is collective."""
 
-import fcntl
+import ctypes
 import os
 import platform
 import shutil
 import subprocess
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import h5py
 import numpy as np
 
 from hpcopt.backend.cuda.detect import count_gpus
+from hpcopt.cluster import network
+from hpcopt.cluster.finding import Finding
+from hpcopt.cluster.storage import check_folder
 from hpcopt.comm.group import Group
-from hpcopt.comm.mpi import is_cuda_aware, launched_as, library_version, mpi, srun_plugin, threads_may_call
+from hpcopt.comm.mpi import is_cuda_aware, launched_as, library_version, mpi, srun_advice, threads_may_call
 from hpcopt.comm.window import Progress, Window
-from hpcopt.engine.device import thread_share, usable_cores
-from hpcopt.errors import HpcoptError
-from hpcopt.hdf5.writer import Dataset, ParallelFile, route
+from hpcopt.engine.device import thread_share
+from hpcopt.errors import EXIT_FAILURE
 from hpcopt.layout.buffers import FP32, format_bytes
-from hpcopt.layout.spans import Span
+from hpcopt.system.resources import cpu_quota, usable_cores
 from hpcopt.training.summary import versions
 
 _ELEMENTS = 1 << 18
 _SLOW_ALLREDUCE_SECONDS = 5e-3
 _BUSY_SECONDS = 1.0
+_SECONDS_A_CHECK = 180
 _OTHER_MPI = "Try another of the site's MPI modules, or tell its administrators."
 
 
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    level: Literal["ok", "warning", "problem"]
-    """Training works in spite of a warning, though maybe slowly."""
-    text: str
-    remedy: str | None = None
+@contextmanager
+def _in_time(check: str, rank: int) -> Iterator[None]:
+    def give_up() -> None:
+        text = (
+            f"hpcopt: error: rank {rank} is stuck in the {check} check. Its MPI may have picked a network that "
+            "the nodes do not share: load the site's MPI module, or name the interface (see docs/slurm.md).\n"
+        )
+        os.write(2, text.encode())
+        os._exit(EXIT_FAILURE)
+
+    timer = threading.Timer(_SECONDS_A_CHECK, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _has_nvidia_driver() -> bool:
+    with suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    return False
 
 
 def _of_another_mpi(launcher_version: str, library: str) -> bool:
@@ -49,26 +68,32 @@ class Doctor:
     def __init__(self, world: Group, folder: Path) -> None:
         self._world, self._folder = world, folder
         self._gpu: Any = None
-        node, cores = world.split_by_node(), usable_cores()
+        self._uses_nccl = False
+        with _in_time("first", world.rank):
+            node = world.split_by_node()
+            self._first_on_node = node.rank == 0
+            self.ranks: list[dict[str, Any]] = world.allgather(self._describe_rank(node))
+            node.free()
+
+    def _describe_rank(self, node: Group) -> dict[str, Any]:
+        cores = usable_cores()
         neighbours = node.allgather(cores)
         gpus, why_not = count_gpus()
         if gpus:
             from hpcopt.backend.cuda.backend import CudaBackend
 
             self._gpu = CudaBackend(node.rank)
-        own = {
-            "rank": world.rank,
+        return {
+            "rank": self._world.rank,
             "host": platform.node(),
             "cores": len(cores),
-            "threads": thread_share(cores, neighbours),
+            "threads": thread_share(cores, neighbours, cpu_quota()),
             "crowded": node.size > len(frozenset().union(*neighbours)),
             "gpu": self._gpu.description if self._gpu else None,
             "gpu_id": self._gpu.uuid if self._gpu else None,
             "no_gpu": why_not or None,
             "versions": versions(),
         }
-        self.ranks: list[dict[str, Any]] = world.allgather(own)
-        node.free()
 
     def checks(self) -> dict[str, Callable[[], Iterator[Finding]]]:
         return {
@@ -77,9 +102,15 @@ class Doctor:
             "cores": self._cores,
             "gpu": self._gpus,
             "allreduce": self._allreduce,
+            "network": self._network,
             "rma": self._rma,
-            "write": self._write,
+            "write": partial(check_folder, self._world, self._folder),
         }
+
+    def findings(self) -> Iterator[Finding]:
+        for name, check in self.checks().items():
+            with _in_time(name, self._world.rank):
+                yield from check()
 
     def _versions(self) -> Iterator[Finding]:
         first = self.ranks[0]["versions"]
@@ -93,7 +124,7 @@ class Doctor:
 
     def _launcher(self) -> Iterator[Finding]:
         library = library_version()
-        text = f"{library}; under Slurm use srun --mpi={srun_plugin(mpi().Get_library_version())}"
+        text = f"{library}; under Slurm use {srun_advice(mpi().Get_library_version())}"
         launcher, version = shutil.which("mpirun"), None
         if launcher and launched_as()[1] == 1:
             with suppress(OSError, subprocess.TimeoutExpired):
@@ -116,14 +147,11 @@ class Doctor:
         aware = f"MPI is {'' if is_cuda_aware() else 'not '}CUDA-aware"
         if not lacking:
             yield from self._between_gpus(aware)
-            return
-        cause, _, remedy = lacking[0]["no_gpu"].rpartition(". ")
-        if len(lacking) == len(self.ranks) and "driver was found" in cause:
+        elif not any(self._world.allgather(_has_nvidia_driver())):
             yield Finding("gpu", "ok", f"none, so training uses the CPU and no NCCL; {aware}")
         else:
-            yield Finding(
-                "gpu", "problem", f"rank {lacking[0]['rank']} on {lacking[0]['host']}: {cause}", remedy
-            )
+            text = f"rank {lacking[0]['rank']} on {lacking[0]['host']} can use no GPU"
+            yield Finding("gpu", "problem", text, lacking[0]["no_gpu"])
 
     def _between_gpus(self, aware: str) -> Iterator[Finding]:
         from hpcopt.backend.cuda.nccl import NcclTransport, nccl_problem
@@ -134,11 +162,11 @@ class Doctor:
             remedy = "Start one rank for each GPU, and let it see all of its node's (Slurm: --gpus-per-node)."
             yield Finding("gpu", "warning", f"ranks share a GPU, so NCCL is not used; {aware}", remedy)
         elif problem:
-            cause, _, remedy = problem.rpartition("; ")
-            yield Finding("gpu", "warning", f"{cause}; {aware}", f"For speed, {remedy}.")
+            yield Finding("gpu", "warning", f"NCCL is not used; {aware}", problem)
         else:
             assert self._gpu
-            NcclTransport(self._gpu, world.rank, world.size, world.bcast)  # It checks a sum of its own.
+            NcclTransport(self._gpu, world.rank, world.size, world.bcast).close()  # It checks a sum.
+            self._uses_nccl = True
             yield Finding("gpu", "ok", f"a GPU for each rank, and NCCL sums correctly; {aware}")
 
     def _allreduce(self) -> Iterator[Finding]:
@@ -159,6 +187,10 @@ class Doctor:
             yield Finding("allreduce", "warning", text, remedy)
         else:
             yield Finding("allreduce", "ok", text)
+
+    def _network(self) -> Iterator[Finding]:
+        gpu = self._gpu if self._uses_nccl else None
+        return network.judge(network.measure(self._world, self._first_on_node, gpu))
 
     def _add_to_busy_rank(self) -> tuple[float, bool]:
         """Rank 0 computes, and is served as it would be in training."""
@@ -193,54 +225,7 @@ class Doctor:
         if not whole:
             yield Finding("rma", "problem", "updates were lost", f"{instead}. {_OTHER_MPI}")
         elif seconds > _BUSY_SECONDS / 2:
-            threads = "" if threads_may_call() else ", or an MPI with THREAD_MULTIPLE"
+            threads = "" if threads_may_call() else ", or an MPI that grants THREAD_SERIALIZED"
             yield Finding("rma", "warning", f"{text}: it waited for its target", f"{instead}{threads}.")
         else:
             yield Finding("rma", "ok", text)
-
-    def _write_and_read(self, path: Path) -> bool:
-        """Each rank reads what its neighbour wrote."""
-        world, neighbour = self._world, (self._world.rank + 1) % self._world.size
-        row = np.arange(_ELEMENTS, dtype=FP32)
-        file = ParallelFile(path, {"rows": Dataset((world.size, _ELEMENTS), FP32)}, world)
-        with file.boxes() as writer:
-            writer.write("rows", (Span(world.rank, world.rank + 1), Span(0, _ELEMENTS)), row + world.rank)
-        file.finish(lambda _: None)
-        right = False
-        with suppress(OSError), h5py.File(path, "r", locking=False) as written:
-            right = np.array_equal(written["rows"][neighbour], row + neighbour)
-        return all(world.allgather(right))
-
-    def _write(self) -> Iterator[Finding]:
-        world = self._world
-        path = world.bcast(self._folder / f".hpcopt-doctor-{os.urandom(4).hex()}.h5")
-        remedy = "Give --dir a folder with room that every node can write to, and put --output-dir there."
-        try:
-            right = self._write_and_read(path)
-            disk = world.once(lambda: _describe_disk(path))
-        except HpcoptError as error:
-            cause = str(error).removeprefix(f"Could not write {path}: ").partition(". Earlier")[0]
-            yield Finding(
-                "write", "problem", f"cannot write to {self._folder} through {route()}: {cause}", remedy
-            )
-            return
-        finally:
-            with suppress(OSError):
-                if world.rank == 0:
-                    path.unlink()
-        if right:
-            yield Finding(
-                "write", "ok", f"all ranks wrote one file in {self._folder} through {route()}; {disk}"
-            )
-        else:
-            yield Finding(
-                "write", "problem", f"in {self._folder} a rank cannot read what another wrote", remedy
-            )
-
-
-def _describe_disk(path: Path) -> str:
-    locks = "no file locks, which hpcopt does without"
-    with suppress(OSError), path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        locks = "file locks"
-    return f"{format_bytes(shutil.disk_usage(path.parent).free)} free, {locks}"

@@ -1,10 +1,16 @@
+import ctypes
+import errno
 import json
 import os
+import shutil
 from unittest import mock
 
 import numpy as np
+import psutil
+import pytest
 
-from hpcopt.cluster import doctor
+from hpcopt.cluster import doctor, network, storage
+from hpcopt.cluster.network import Link
 from hpcopt.comm.group import Group
 from tests.support.launch import hpcopt
 
@@ -27,7 +33,11 @@ def test_under_a_launcher(tmp_path):
 def test_alone_with_a_folder_that_is_not_there(tmp_path):
     done = hpcopt(0, "doctor", "--dir", tmp_path / "none")
     assert done.returncode == 1
-    assert "problem  write" in done.stdout and "Give --dir a folder" in done.stdout
+    assert (
+        "problem  write" in done.stdout
+        and "No such file" in done.stdout
+        and "Give --dir a folder" in done.stdout
+    )
     assert done.stdout.endswith("1 problem found.\n")
 
 
@@ -59,3 +69,92 @@ def test_another_mpis_launcher_on_the_path_is_a_problem(cluster, tmp_path):
         env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
         counts.append(len(cluster.run(1, launcher_problems, tmp_path, env=env)[0]))
     assert sorted(counts) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("link", "level", "said"),
+    [
+        (Link("b", 2.1e9), "ok", "2.10 GB/s between nodes at the slowest (b)"),
+        (Link("b", 1.2e9), "warning", "the MPI that the site built"),
+        (Link("b", 20e9, 7e9), "ok", "NCCL 7.00 GB/s (b)"),
+        (Link("b", 20e9, 6e9), "warning", "NCCL seems not to use MPI's network"),
+        (Link("b", 20e9, 2e9, "Slingshot"), "warning", "b has Slingshot, but NCCL loaded no plug-in"),
+        (Link("b", 1e9, 1e9, "EFA"), "warning", "aws-ofi-nccl"),
+        (Link("b", 20e9, 20e9, "EFA", has_plugin=True), "ok", "NCCL 20.00 GB/s"),
+    ],
+)
+def test_a_slow_network_is_warned_of_with_its_cause(link, level, said):
+    [found] = network.judge([Link("a", 24e9, link.nccl and 24e9), link])
+    assert found.level == level and said in f"{found.text} {found.remedy}"
+
+
+def test_fabrics_are_told_by_their_devices(tmp_path):
+    found = []
+    for driver in ("mlx5_core", "efa"):
+        (device := tmp_path / "infiniband" / f"of-{driver}" / "device").mkdir(parents=True)
+        (tmp_path / driver).mkdir()
+        (device / "driver").symlink_to(tmp_path / driver)
+        found.append(network.fabric_needing_plugin(tmp_path))
+    (tmp_path / "cxi/cxi0").mkdir(parents=True)
+    assert [*found, network.fabric_needing_plugin(tmp_path)] == [None, "EFA", "Slingshot"]
+
+
+def test_a_loaded_plugin_is_seen(tmp_path):
+    assert not network.has_loaded_plugin()
+    library = ctypes.CDLL(shutil.copy(psutil._psutil_linux.__file__, tmp_path / "libnccl-net-ofi.so"))
+    assert network.has_loaded_plugin()
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))
+
+
+def measure_with_a_second_a_swap(world, ranks_per_node):
+    with mock.patch.object(network, "time", perf_counter=iter(range(100)).__next__):
+        return network.measure(world, world.rank % ranks_per_node == 0, None)
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (4, 2), (3, 3)])
+def test_every_node_is_measured(cluster, ranks, nodes):
+    for links in cluster.run(ranks, measure_with_a_second_a_swap, ranks // nodes):
+        assert [link.mpi for link in links] == [32 << 20] * (nodes if nodes > 1 else 0)
+
+
+def write_on(world, folder, kind, locks):
+    failure = None if locks else OSError(errno.ENOLCK, "No locks available")
+    with (
+        mock.patch.object(storage, "file_system", lambda _: kind),
+        mock.patch("fcntl.lockf", side_effect=failure),
+    ):
+        return list(storage.check_folder(world, folder))
+
+
+@pytest.mark.parametrize(
+    ("kind", "locks", "level"),
+    [("nfs4", True, "warning"), ("nfs", False, "problem"), ("lustre", False, "ok")],
+)
+def test_only_nfs_needs_locks(cluster, tmp_path, kind, locks, level):
+    [found] = cluster.run(2, write_on, tmp_path, kind, locks)[0]
+    assert found.level == level and ("NFS" in (found.remedy or "")) == (kind != "lustre")
+    assert not list(tmp_path.iterdir())
+
+
+def level_at(world, folder, check, seconds):
+    """With a clock on which each timed thing takes so long."""
+    checks = doctor.Doctor(world, folder).checks()
+    with mock.patch.object(doctor, "time", perf_counter=(seconds * tick for tick in range(1000)).__next__):
+        return [found.level for found in checks[check]()]
+
+
+@pytest.mark.parametrize(("check", "limit"), [("allreduce", 5e-3), ("rma", 0.5)])
+def test_what_counts_as_slow(cluster, tmp_path, check, limit):
+    levels = [cluster.run(2, level_at, tmp_path, check, share * limit)[0] for share in (0.9, 1.1)]
+    assert levels == [["ok"], ["warning"]]
+
+
+def test_a_check_that_is_stuck_for_three_minutes_ends_the_job(capfd):
+    with mock.patch("threading.Timer") as timer, mock.patch("os._exit") as end:
+        with doctor._in_time("rma", 3):
+            seconds, give_up = timer.call_args.args
+            timer.return_value.start.assert_called_once()
+            give_up()
+        timer.return_value.cancel.assert_called_once()
+    end.assert_called_once_with(1)
+    assert seconds == 180 and "rank 3 is stuck in the rma check" in capfd.readouterr().err
