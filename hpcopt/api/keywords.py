@@ -26,6 +26,8 @@ OF_ALL = (
     | {"max_grad_norm"}
     | {name for name, option in OPTIONS.items() if option.group == "strategy"}
 )
+AT_THE_START = OF_ALL | {"transport"}
+"""The transport belongs to the machine, so it is no part of the saved settings."""
 _KINDS = get_type_hints(Settings)
 
 

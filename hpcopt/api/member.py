@@ -1,10 +1,12 @@
 """Sets one rank up as a whole replica, the way that the engine does for the trainer."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hpcopt.api.arrays import Parameters
+from hpcopt.api.keywords import without_flags
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cpu.backend import CpuBackend
 from hpcopt.backend.flat import ResidentFlat
@@ -12,12 +14,16 @@ from hpcopt.backend.ops import Array
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi_transport import STAGING_SLOTS, MpiTransport
+from hpcopt.comm.route import Gpu, Route, choose_route
+from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
+from hpcopt.errors import InputError
 from hpcopt.layout.buffers import DType
 from hpcopt.layout.spans import Span, chunk_elements, cut
 from hpcopt.optim.local import Trained, moment_names
 from hpcopt.strategy.base import Member
 from hpcopt.strategy.choice import declare_strategy, flat_names
+from hpcopt.strategy.periodic import declare_overlap
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
 
@@ -33,10 +39,37 @@ def _backend(parameters: Parameters) -> Backend:
     return backend
 
 
-def make_member(parameters: Parameters, settings: Settings, world: Group) -> Member:
-    """Its `arrays` also hold every flat, by name."""
+def _route(backend: Any, settings: Settings, ranks: Group) -> Route:
+    gpu = None
+    if not backend.on_host:
+        from hpcopt.backend.cuda.nccl import nccl_problem
+
+        gpu = Gpu(backend.uuid, nccl_problem)
+    try:
+        return choose_route(settings.transport, ranks, gpu)
+    except InputError as error:
+        raise InputError(without_flags(error.cause), without_flags(error.remedy)) from None
+
+
+def _transport(backend: Any, world: Group, over_nccl: bool, chunk_bytes: int) -> Transport:
+    if over_nccl:
+        from hpcopt.backend.cuda.nccl import NcclTransport
+
+        return NcclTransport(backend, world.rank, world.size, world.bcast)
+    # Even a CUDA-aware MPI gets host memory, since the caller may be running NCCL beside it.
+    staging = None
+    if not backend.on_host:
+        staging = backend.allocate_host(STAGING_SLOTS * chunk_bytes).reshape(STAGING_SLOTS, -1)
+    return MpiTransport(world, backend, lambda out, x: backend.ops.combine(out, 1.0, x), None, staging)
+
+
+def make_member(parameters: Parameters, settings: Settings, caller: Group) -> Member:
+    """Collective. It works on a duplicate of `caller`, and its `arrays` also hold every flat, by name."""
     backend, size, dtype = _backend(parameters), parameters.size, parameters.dtype
     chunk = min(chunk_elements(), size)
+    over_nccl = _route(backend, settings, caller).kind == "nccl" and settings.strategy != "async"
+    world = Group(caller.comm.Dup())
+    transport = _transport(backend, world, over_nccl, chunk * dtype.itemsize)
 
     def zeros(count: int, kind: DType = dtype, host: bool = False) -> Array:
         return (backend.allocate_host if host else backend.allocate)(count * kind.itemsize).view(kind)
@@ -46,13 +79,12 @@ def make_member(parameters: Parameters, settings: Settings, world: Group) -> Mem
     moments = moment_names(widest)
     arrays = {name: zeros(size) for name in (WEIGHTS, GRADIENTS, *moments, *flat_names(widest))}
     flats = {name: ResidentFlat(array) for name, array in arrays.items()}
-    for buffer in declare_strategy(widest, size, chunk, world.size):
+    for buffer in declare_strategy(widest, size, chunk, world.size) + declare_overlap(
+        widest, chunk, world.size
+    ):
         if buffer.place != "mpi":
             kind = np.promote_types(buffer.dtype, dtype)
             arrays[buffer.name] = zeros(buffer.shape[0], kind, host=buffer.place == "host")
-    staging = None
-    if not backend.on_host:
-        staging = backend.allocate_host(STAGING_SLOTS * chunk * dtype.itemsize).reshape(STAGING_SLOTS, -1)
     buckets = list(cut([Span(0, size)], chunk))
     return Member(
         settings=settings,
@@ -60,9 +92,7 @@ def make_member(parameters: Parameters, settings: Settings, world: Group) -> Mem
         world=world,
         replica=world.split(world.rank),
         peers=world,
-        transport=MpiTransport(
-            world, backend, lambda out, x: backend.ops.combine(out, 1.0, x), None, staging
-        ),
+        transport=transport,
         state=Trained(flats[WEIGHTS], None, flats[GRADIENTS], {name: flats[name] for name in moments}),
         buckets=buckets,
         owned=buckets,

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.api.arrays import Parameters, listed
-from hpcopt.api.keywords import FIXED, OF_A_GROUP, OF_ALL, as_keywords, changed, without_flags
+from hpcopt.api.keywords import AT_THE_START, FIXED, OF_A_GROUP, OF_ALL, as_keywords, changed, without_flags
 from hpcopt.api.member import GRADIENTS, WEIGHTS, make_member
 from hpcopt.backend.flat import ResidentFlat
 from hpcopt.backend.ops import Array
@@ -65,12 +65,14 @@ class Optimizer:
         with caller.agreed():
             groups = _split_groups(parameters)
             self._parameters = Parameters([array for arrays, _ in groups for array in arrays])
-            given = changed(Settings(max_grad_norm=0.0), {"learning_rate": learning_rate, **settings}, OF_ALL)
+            given = changed(
+                Settings(max_grad_norm=0.0), {"learning_rate": learning_rate, **settings}, AT_THE_START
+            )
             common = with_strategy(given, caller.size)
             own = [changed(common, values, OF_A_GROUP) for _, values in groups]
         self._layout = [[list(array.shape) for array in arrays] for arrays, _ in groups]
         self._check_ranks_agree(caller, common, own)
-        self._member = member = make_member(self._parameters, common, Group(comm.Dup()))
+        self._member = member = make_member(self._parameters, common, caller)
         self._weights, self._gradients = member.arrays[WEIGHTS], member.arrays[GRADIENTS]
         spans = iter(self._parameters.spans)
         self._groups = [
@@ -89,7 +91,8 @@ class Optimizer:
 
     def _check_ranks_agree(self, ranks: Group, settings: Settings, groups: list[Settings]) -> None:
         mine = {"shapes": self._layout, "type": self._parameters.dtype.name}
-        mine |= as_keywords(settings, OF_ALL - OF_A_GROUP)
+        mine["array library"] = self._parameters.xp.__name__
+        mine |= as_keywords(settings, AT_THE_START - OF_A_GROUP)
         # Under the other strategies, replicas may differ in their local settings.
         for name in sorted(OF_A_GROUP):
             mine[name] = [getattr(group, name) for group in groups if settings.strategy == "sync"]
@@ -257,10 +260,11 @@ class Optimizer:
         self._parameters.write(self._weights)
 
     def close(self) -> None:
-        """Collective. Frees the MPI resources, and leaves the parameters as they are."""
+        """Collective. Frees what MPI and NCCL hold, and leaves the parameters as they are."""
         if not self._closed:
             self._closed = True
             self._strategy.close()
+            self._member.transport.close()
             self._member.replica.free()
             self._member.world.free()
 

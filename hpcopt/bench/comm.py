@@ -12,7 +12,7 @@ from hpcopt.bench.options import Options
 from hpcopt.bench.rig import Rig
 from hpcopt.comm.group import Group
 from hpcopt.comm.transport import Transport
-from hpcopt.layout.spans import Span, cut, share_edges
+from hpcopt.layout.spans import Span, cut, even_chunk, share_edges
 from hpcopt.store.bench_file import Figure, Label
 
 
@@ -51,8 +51,9 @@ class Messages:
         with group.agreed():
             self._array = rig.allocate(elements)
 
-    def _buckets(self, elements: int) -> list[tuple[Span, Array]]:
-        return [(span, self._array[span.slice]) for span in cut([Span(0, elements)], self._rig.part.chunk)]
+    def _buckets(self, elements: int, parts: int = 1) -> list[tuple[Span, Array]]:
+        most = even_chunk(elements, self._rig.part.chunk, parts)
+        return [(span, self._array[span.slice]) for span in cut([Span(0, elements)], most)]
 
     def _call(self, collective: str, bucket: Array) -> Callable[[], object]:
         edges = () if collective == "all_reduce" else (share_edges(bucket.size, self._group.size),)
@@ -71,7 +72,7 @@ class Messages:
         return np.array_equal(backend.to_host(bucket)[defined], expected[defined])
 
     def collective(self, name: str, elements: int) -> list[float]:
-        rig, buckets = self._rig, self._buckets(elements)
+        rig, buckets = self._rig, self._buckets(elements, 1 if name == "all_reduce" else self._group.size)
         calls = [self._call(name, bucket) for _, bucket in buckets]
         rig.backend.ops.fill_zero(self._array[:elements])  # Anything else would overflow in repeated sums.
         seconds = rig.time_slowest(lambda: [call() for call in calls], self._group)

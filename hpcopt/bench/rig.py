@@ -65,6 +65,7 @@ class Rig:
             global_batch_size=SEQUENCES * group.size,
             micro_batch_size=SEQUENCES,
             zero=True,
+            transport=self.settings.transport,
         )
         job = make_job(read_spec(self.sizes.config, "the benchmark's model"), settings, group.size)
         return Part(job, job.grid.position(group.rank))
@@ -110,6 +111,7 @@ class Rig:
         )
         yield links.dp, links.description
         self.backend.synchronize()
+        links.close()
         ranks.free()
         node.free()
 

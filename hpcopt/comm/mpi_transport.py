@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -129,7 +130,7 @@ class MpiTransport:
             return NOTHING
         for chunk in self._chunks(x):
             self._start_sum(chunk)
-        return Deferred(self._finish_sums)
+        return Deferred(partial(self._finish_sums, self._started))
 
     def _start_sum(self, chunk: Array) -> None:
         """While this chunk is copied down, the one before crosses the network and the one before that returns."""
@@ -153,8 +154,9 @@ class MpiTransport:
             item.request.Wait()
         item.lent.give_back()
 
-    def _finish_sums(self) -> None:
-        while self._sums:
+    def _finish_sums(self, last: int | None = None) -> None:
+        """All of them, or those up to the one that started as number `last`."""
+        while len(self._sums) > (0 if last is None else self._started - last):
             self._finish_oldest()
 
     def reduce_scatter(self, x: Array, edges: Sequence[int]) -> None:
@@ -197,6 +199,9 @@ class MpiTransport:
                 incoming.give_back()
 
         return Deferred(finish)
+
+    def close(self) -> None:
+        """The communicator is the group's to free."""
 
 
 def _as_bits(x: Array) -> Array:

@@ -39,3 +39,6 @@ class Transport(Protocol):
 
         A rank has at most one exchange with each peer pending.
         """
+
+    def close(self) -> None:
+        """Collective, so not for after an error. Nothing may be pending."""

@@ -13,6 +13,7 @@ from hpcopt.model.buffers import declare_model, heads_of, logit_rows, most_rows
 from hpcopt.model.micro_batch import declare_batches
 from hpcopt.optim.local import moment_names
 from hpcopt.strategy.choice import declare_strategy, flat_names
+from hpcopt.strategy.periodic import declare_overlap
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,25 @@ def _declare_communication(part: Part) -> list[Buffer]:
             for name, size in largest.items()
             if size
         ]
+        buffers += _declare_warm_up(part, largest["pipeline"], copies)
     return buffers
+
+
+def _declare_warm_up(part: Part, sent: int, copies: int) -> list[Buffer]:
+    """The largest message of each group that NCCL may serve. They share the memory of other scratch."""
+    job, grid = part.job, part.job.grid
+    summed = max(job.micro_tokens * job.spec.hidden, copies * FP32.itemsize // job.dtype.itemsize)
+    messages = {
+        "tp": (summed * (grid.tp > 1), job.dtype),
+        "pipeline": (sent, job.dtype),
+        "ends": (min(chunk_elements(), sum(span.size for span in tied_spans(part))), FP32),
+        "dp": (part.chunk * (grid.dp > 1 and job.settings.strategy != "async"), FP32),
+    }
+    return [
+        Buffer(f"comm.warm_up.{name}", (size,), dtype, "communication", phase=f"warm up {name}")
+        for name, (size, dtype) in messages.items()
+        if size
+    ]
 
 
 def workload_of(part: Part) -> Workload:
@@ -126,6 +145,7 @@ def declare(part: Part) -> list[Buffer]:
         *declare_batches(part),
         *declare_model(part),
         *declare_strategy(job.settings, part.table.size("trained"), part.chunk, job.grid.dp),
+        *declare_overlap(job.settings, part.chunk, job.grid.dp),
         *_declare_communication(part),
         *declare_scratch(job.settings.device, workload_of(part)),
     ]

@@ -14,6 +14,7 @@ from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import workload_of
 from hpcopt.engine.memory import Memory, ways_to_save_memory
+from hpcopt.engine.transports import route_of
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.job import Part
@@ -72,6 +73,13 @@ def _choose_device(asked: str, world: Group) -> tuple[str, str]:
 
 def open_device(settings: Settings, world: Group, node: Group) -> tuple[Backend, Settings, str]:
     """Returns the backend, the settings with device, precision and threads decided, and why that device."""
+    backend, settings, reason = _open_backend(settings, world, node)
+    if settings.transport == "nccl":
+        route_of(backend, settings, world)  # Refuses now, and not after the data is tokenised.
+    return backend, settings, reason
+
+
+def _open_backend(settings: Settings, world: Group, node: Group) -> tuple[Backend, Settings, str]:
     device, reason = _choose_device(settings.device, world)
     threads = min(world.allgather(_threads(node)))
     settings = replace(settings, device="cuda" if device == "cuda" else "cpu").with_defaults(threads=threads)
@@ -86,21 +94,18 @@ def open_device(settings: Settings, world: Group, node: Group) -> tuple[Backend,
     return backend, settings.with_defaults(precision="bf16" if precisions == {"bf16"} else "fp32"), reason
 
 
-def _start(backend: Backend, part: Part, memory: Memory, warn: Callable[[str], None]) -> None:
-    def shortage() -> str:
-        return (
-            f"a rank's buffers take {format_bytes(memory.arrangement.totals['device'])} on {backend.description}, "
-            f"and leave {format_bytes(backend.free_bytes() or 0)} for the libraries. "
-            f"Try {ways_to_save_memory(part.job)}."
-        )
+def _shortage(backend: Backend, part: Part, memory: Memory) -> str:
+    return (
+        f"a rank's buffers take {format_bytes(memory.arrangement.totals['device'])} on {backend.description}, "
+        f"and {format_bytes(backend.free_bytes() or 0)} is free. Try {ways_to_save_memory(part.job)}."
+    )
 
-    # cuBLAS, cuDNN and NCCL allocate after this, and their errors do not always name memory.
-    if not backend.on_host and (backend.free_bytes() or 0) < _LIBRARY_BYTES:
-        warn(f"CUDA's libraries may fail for lack of memory: {shortage()}")
+
+def _start(backend: Backend, part: Part, memory: Memory, warn: Callable[[str], None]) -> None:
     try:
         backend.start(workload_of(part), memory.arrays, warn)
     except MemoryError:
-        raise InputError(f"Out of device memory: {shortage()}") from None
+        raise InputError(f"Out of device memory: {_shortage(backend, part, memory)}") from None
 
 
 def start_backend(
@@ -114,3 +119,15 @@ def start_backend(
                 _start(backend, part, memory, warnings.append)
     for warning in dict.fromkeys(warning for theirs in world.allgather(warnings) for warning in theirs):
         warn(warning)
+
+
+def check_free_memory(
+    backend: Backend, part: Part, memory: Memory, world: Group, warn: Callable[[str], None]
+) -> None:
+    """Collective, after `connect`: only then has NCCL taken its share. It speaks of the fullest GPU."""
+    if backend.on_host:
+        return
+    # cuBLAS and cuDNN still load kernels as they need them, and their errors do not always name memory.
+    free, shortage = min(world.allgather((backend.free_bytes() or 0, _shortage(backend, part, memory))))
+    if free < _LIBRARY_BYTES:
+        warn(f"CUDA's libraries may fail for lack of memory: {shortage}")

@@ -1,18 +1,20 @@
-"""Picks how device arrays travel between ranks."""
+"""Connects a rank's groups, so that device arrays can travel within them."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
-from hpcopt.comm.mpi import is_cuda_aware
 from hpcopt.comm.mpi_transport import MpiTransport
 from hpcopt.comm.ranks import Ranks
+from hpcopt.comm.route import Gpu, Route, choose_route
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
+from hpcopt.layout.spans import share_edges
+
+_WINDOWS = "MPI windows"
 
 
 @dataclass(frozen=True)
@@ -26,60 +28,90 @@ class Transports:
     """What carries each kind of traffic that this layout has."""
 
     def close(self) -> None:
-        """Collective, so not for after an error."""
+        """Collective, so not for after an error. The order is the same on all ranks."""
         for transport in (self.tp, self.pipeline, self.ends, self.dp):
-            if not isinstance(transport, MpiTransport):
-                transport.close()  # type: ignore[attr-defined]
+            transport.close()
 
 
-def _route(backend: Any, world: Group) -> tuple[str, str]:
-    """The same on all ranks, with the reason where it is not the fastest."""
-    if backend.on_host or world.size == 1:
-        return "direct", "MPI"
-    if world.bcast(os.environ.get("HPCOPT_STAGE_THROUGH_HOST")) == "1":
-        return "staged", "MPI through pinned host memory (HPCOPT_STAGE_THROUGH_HOST is set)"
+def route_of(backend: Any, settings: Settings, world: Group) -> Route:
+    if backend.on_host:
+        return choose_route(settings.transport, world, None)
     from hpcopt.backend.cuda.nccl import nccl_problem
 
-    cards, problems, aware = zip(
-        *world.allgather((backend.uuid, nccl_problem(), is_cuda_aware())), strict=True
-    )
-    problem = "ranks share a GPU" if len(set(cards)) < len(cards) else next(filter(None, problems), None)
-    if problem is None:
-        return "nccl", "NCCL"
-    if all(aware):
-        return "direct", f"CUDA-aware MPI ({problem})"
-    return "staged", f"MPI through pinned host memory ({problem})"
+    return choose_route(settings.transport, world, Gpu(backend.uuid, nccl_problem))
 
 
-def _carriers(ranks: Ranks, settings: Settings, name: str) -> dict[str, str]:
-    carriers = {
-        use: name for use, group in (("tp", ranks.tp), ("pipeline", ranks.pipeline)) if group.size > 1
-    }
-    if ranks.dp.size > 1:
-        others = {"centre": "MPI windows" if settings.strategy == "async" else "MPI"}
-        carriers |= {"gradients": name} if settings.strategy == "sync" else others
+def _carriers(ranks: Ranks, settings: Settings, route: Route) -> dict[str, str]:
+    name = "NCCL" if route.kind == "nccl" else "MPI"
+    between_replicas = "gradients" if settings.strategy == "sync" else "centre"
+    groups = {"tp": ranks.tp, "pipeline": ranks.pipeline, between_replicas: ranks.dp}
+    carriers = {traffic: name for traffic, group in groups.items() if group.size > 1}
+    if settings.strategy == "async" and ranks.dp.size > 1:
+        carriers["centre"] = _WINDOWS
     return carriers
 
 
+def _describe(route: Route, carriers: Mapping[str, str], backend: Backend) -> str:
+    if backend.on_host or route.kind == "staged" or _WINDOWS not in carriers.values():
+        return route.description
+    windows = f"{_WINDOWS} through pinned host memory"
+    return f"{route.description}; the centre in {windows}" if len(carriers) > 1 else windows
+
+
+def _messages(largest: Array) -> Iterator[Array]:
+    """NCCL picks an algorithm by a message's size, and allocates for each at its first use."""
+    size = largest.size
+    while size:
+        yield largest[:size]
+        size //= 4
+
+
+def _warm_up(transport: Transport, x: Array, traffic: str, settings: Settings) -> None:
+    """Makes each kind of call that the group will make in a step."""
+    rank, size = transport.rank, transport.size
+    if traffic == "pipeline":
+        for peer in (peer for peer in (rank - 1, rank + 1) if 0 <= peer < size):
+            for sender in sorted((rank, peer)):
+                transport.exchange(peer, *((x, None) if sender == rank else (None, x))).wait()
+        return
+    transport.all_reduce(x)
+    if {"tp": settings.sequence_parallel, "dp": settings.zero}.get(traffic):
+        even = x.size - x.size % size
+        for count in (even, max(0, even - 1)):
+            transport.reduce_scatter(x[:count], share_edges(count, size))
+            transport.all_gather(x[:count], share_edges(count, size))
+
+
 def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str, Array]) -> Transports:
-    route, description = _route(backend, ranks.world)
+    """Collective. Afterwards NCCL holds the device memory that it needs. Only scratch memory is written."""
+    route = route_of(backend, settings, ranks.world)
 
-    def make(name: str, group: Group, over_nccl: bool = True) -> Transport:
-        if route == "nccl" and over_nccl and group.size > 1:
-            from hpcopt.backend.cuda.nccl import NcclTransport
+    def make(traffic: str, group: Group) -> Transport:
+        # A group that never sums or sends has neither of these.
+        scratch, staging = arrays.get(f"comm.warm_up.{traffic}"), arrays.get(f"comm.staging.{traffic}")
+        if route.kind != "nccl" or scratch is None or staging is None:
+            # Beside NCCL, MPI never touches device memory: the two could deadlock.
+            return over_mpi(
+                group, backend, arrays.get("comm.wide"), None if route.kind == "direct" else staging
+            )
+        from hpcopt.backend.cuda.nccl import NcclTransport, explaining_failure
 
-            return NcclTransport(backend, group.rank, group.size, group.bcast)
-        # Beside NCCL, MPI never touches device memory: the two could deadlock.
-        staging = None if route == "direct" else arrays.get(f"comm.staging.{name}")
-        return over_mpi(group, backend, arrays.get("comm.wide"), staging)
+        with explaining_failure(backend):
+            transport = NcclTransport(backend, group.rank, group.size, group.bcast)
+            backend.ops.fill_zero(scratch)
+            for message in _messages(scratch):
+                _warm_up(transport, message, traffic, settings)
+            backend.synchronize()
+        return transport
 
+    carriers = _carriers(ranks, settings, route)
     return Transports(
         tp=make("tp", ranks.tp),
         pipeline=make("pipeline", ranks.pipeline),
-        ends=make("ends", ranks.ends, "comm.staging.ends" in arrays),
-        dp=make("dp", ranks.dp, settings.strategy == "sync"),
-        description=description,
-        carriers=_carriers(ranks, settings, "NCCL" if route == "nccl" else "MPI"),
+        ends=make("ends", ranks.ends),
+        dp=make("dp", ranks.dp),
+        description=_describe(route, carriers, backend),
+        carriers=carriers,
     )
 
 

@@ -7,7 +7,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, Place
 from hpcopt.layout.grid import Grid, Position, Shard
 from hpcopt.layout.sharding import Tuning, tensor_table
-from hpcopt.layout.spans import Span, chunk_elements, cut, share
+from hpcopt.layout.spans import Span, chunk_elements, cut, even_chunk, share
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import TensorTable
 
@@ -81,10 +81,16 @@ class Part:
     def chunk(self) -> int:
         return min(chunk_elements(), self.table.size("trained"))
 
+    @property
+    def bucket_size(self) -> int:
+        """ZeRO scatters and gathers a bucket in one call each only if it divides among the replicas."""
+        parts = self.job.grid.dp if self.job.settings.zero else 1
+        return even_chunk(self.table.size("trained"), self.chunk, parts)
+
     @cached_property
     def buckets(self) -> list[Span]:
         """The trained state, cut into the pieces that replicas exchange."""
-        return list(cut([Span(0, self.table.size("trained"))], self.chunk))
+        return list(cut([Span(0, self.table.size("trained"))], self.bucket_size))
 
     @cached_property
     def replica_share(self) -> list[Span]:
@@ -102,5 +108,5 @@ class Part:
     def optimizer_size(self) -> int:
         """Elements of each kind of optimizer state: enough for the replica with the largest share."""
         parts = self.job.grid.dp if self.job.settings.zero else 1
-        full_buckets, rest = divmod(self.table.size("trained"), self.chunk)
-        return full_buckets * -(-self.chunk // parts) + -(-rest // parts)
+        full_buckets, rest = divmod(self.table.size("trained"), self.bucket_size)
+        return full_buckets * -(-self.bucket_size // parts) + -(-rest // parts)

@@ -36,6 +36,14 @@ def chunk_elements() -> int:
     return int(os.environ.get("HPCOPT_CHUNK_ELEMENTS", 1 << 22))
 
 
+def even_chunk(total: int, chunk: int, parts: int) -> int:
+    """The length to cut `total` by, at most `chunk`, so that all pieces but the last divide into `parts`."""
+    if total <= chunk or chunk % parts == 0:
+        return chunk
+    # Parts that start on a multiple of 64 elements keep the kernels' wide loads.
+    return chunk - chunk % (64 * parts) or chunk - chunk % parts or chunk
+
+
 def share(total: int, parts: int, index: int) -> Span:
     """One of `parts` consecutive ranges; the first ones are longer by one where they do not divide."""
     size, longer = divmod(total, parts)

@@ -1,6 +1,5 @@
 """DiLoCo (Douillard et al. 2023): an outer optimizer takes the replicas' mean change as its gradient."""
 
-from hpcopt.backend.flat import walk
 from hpcopt.backend.ops import SgdStep
 from hpcopt.strategy.periodic import MOVE, Periodic
 
@@ -17,14 +16,7 @@ class Diloco(Periodic):
             settings.outer_learning_rate, settings.outer_momentum, dampening=0.0, nesterov=True,
             weight_decay=0.0, count=2, gradient_scale=-1 / member.peers.size,
         )  # fmt: skip
-        for span, x, centre, velocity in walk(
-            member.buckets,
-            (member.state.master, "update"),
-            (self.centre, "update"),
-            (member.flats.get(OUTER_MOMENTUM), "update"),
-        ):
-            change = self._distance(span, x, centre)
-            member.transport.all_reduce(change)
+        for span, change, x, centre, velocity in self._summed_distances(member.flats.get(OUTER_MOMENTUM)):
             ops.combine(x, 1.0, centre)
             ops.sgd(x, change, velocity, outer, None)
             ops.combine(change, 1.0, x, -1.0, centre)

@@ -1,6 +1,6 @@
 """Elastic averaging (Zhang, Choromanska and LeCun 2015)."""
 
-from hpcopt.backend.flat import walk
+from hpcopt.backend.ops import Array
 from hpcopt.optim.local import Pull
 from hpcopt.strategy.periodic import MOVE, Periodic
 
@@ -17,19 +17,19 @@ class Easgd(Periodic):
         settings = self.member.settings
         return Pull(self.centre, settings.easgd_rho, self._scratch) if settings.easgd_rule == "mean" else None
 
-    def _exchange(self) -> None:
+    def _before_sum(self, distance: Array, x: Array) -> None:
         member, ops = self.member, self.member.backend.ops
         paper = member.settings.easgd_rule == "paper"
-        rate = (member.settings.easgd_beta if paper else 1.0) / member.peers.size
-        for span, x, centre in walk(member.buckets, (member.state.master, "update"), (self.centre, "update")):
-            move = self._distance(span, x, centre)
-            ops.combine(move, rate, move)
-            if paper:
-                ops.combine(x, 1.0, x, -1.0, move)
-            member.transport.all_reduce(move)
+        ops.combine(distance, (member.settings.easgd_beta if paper else 1.0) / member.peers.size, distance)
+        if paper:
+            ops.combine(x, 1.0, x, -1.0, distance)
+
+    def _exchange(self) -> None:
+        member, ops = self.member, self.member.backend.ops
+        for span, move, _, centre in self._summed_distances():
             self._measure(span, move, MOVE)
             ops.combine(centre, 1.0, centre, 1.0, move)
         # Sums over replicas may round differently on each shard, and copies must stay equal.
         member.share_copies(self.centre)
-        if paper:
+        if member.settings.easgd_rule == "paper":
             member.round_weights()

@@ -2,13 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import cycle
 
-from hpcopt.backend.flat import Flat
+from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import Array
+from hpcopt.config.settings import Settings
+from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.spans import Span, intersect
 from hpcopt.strategy.base import Figures, Member, Strategy
 
 SPREAD, MOVE = 0, 1
+_NEXT_CHUNK = "strategy.next_chunk"
+
+
+def declare_overlap(settings: Settings, chunk: int, replicas: int) -> list[Buffer]:
+    """Room to prepare one bucket while the last is summed. Offloaded state opens only one at a time."""
+    periodic = settings.strategy in ("easgd", "diloco")
+    if periodic and replicas > 1 and settings.device != "cpu" and settings.offload == "none":
+        return [Buffer(_NEXT_CHUNK, (chunk,), FP32, "strategy", phase="update")]
+    return []
 
 
 class Periodic(Strategy, ABC):
@@ -36,12 +49,39 @@ class Periodic(Strategy, ABC):
 
     @abstractmethod
     def _exchange(self) -> None:
-        """Also measures the replica's distance from the old centre, and the centre's move."""
+        """Also measures the centre's move."""
 
-    def _distance(self, span: Span, x: Array, centre: Array) -> Array:
-        distance = self._scratch[: span.size]
+    def _before_sum(self, distance: Array, x: Array) -> None:
+        """May change a bucket of x - c, and of x."""
+
+    def _summed_distances(self, *others: Flat | None) -> Iterator[tuple[Array, ...]]:
+        """Yields each bucket's span, the replicas' sum of x - c, and its piece of x, of c and of `others`."""
+        member, transport = self.member, self.member.transport
+        flats = (member.state.master, self.centre, *others)
+        buckets = walk(member.buckets, *((flat, "update") for flat in flats))
+        if _NEXT_CHUNK not in member.arrays:
+            for span, x, centre, *rest in buckets:
+                distance = self._distance(span, x, centre, self._scratch)
+                transport.all_reduce(distance)
+                yield span, distance, x, centre, *rest
+            return
+        # A bucket is waited for only once the next has started, so that its sum hides their copies.
+        started = []
+        for (span, x, centre, *rest), scratch in zip(
+            buckets, cycle((self._scratch, member.arrays[_NEXT_CHUNK]))
+        ):
+            distance = self._distance(span, x, centre, scratch)
+            started.append((transport.start_all_reduce(distance), (span, distance, x, centre, *rest)))
+            while len(started) > (span != member.buckets[-1]):
+                pending, pieces = started.pop(0)
+                pending.wait()
+                yield pieces
+
+    def _distance(self, span: Span, x: Array, centre: Array, scratch: Array) -> Array:
+        distance = scratch[: span.size]
         self.member.backend.ops.combine(distance, 1.0, x, -1.0, centre)
         self._measure(span, distance, SPREAD)
+        self._before_sum(distance, x)
         return distance
 
     def _measure(self, span: Span, values: Array, which: int) -> None:

@@ -183,6 +183,9 @@ def _refusals(world):
             "'lr' cannot be set": lambda: make(lr=1),
             "'sync_every' cannot be set": lambda: make([{"parameters": [x], "sync_every": 2}]),
             "no communicator": lambda: hpcopt.Optimizer([x], "world", learning_rate=1),
+            "transport nccl cannot be used: the arrays are on the CPU": lambda: hpcopt.Optimizer(
+                [x], world.comm, learning_rate=1, transport="nccl"
+            ),
             "2 gradients for 1": lambda: optimizer.step([x, x]),
             "has shape (1,)": lambda: optimizer.step([x[:1]]),
             "'strategy' cannot be set": lambda: optimizer.configure(strategy="sync"),
@@ -203,7 +206,7 @@ def _refusals(world):
 
 
 def test_mistakes_are_refused_on_every_rank_and_change_nothing(cluster):
-    assert cluster.run(2, _refusals) == [25, 25]
+    assert cluster.run(2, _refusals) == [26, 26]
 
 
 def test_the_example_learns_and_is_the_one_in_the_manual():

@@ -1,8 +1,11 @@
 """Three ranks check `NcclTransport` against `Transport`'s promises."""
 
+from itertools import product
+
 import numpy as np
 from mpi4py import MPI
 
+from hpcopt.backend.cuda import nccl
 from hpcopt.backend.cuda.backend import CudaBackend
 from hpcopt.backend.cuda.nccl import NcclTransport
 from hpcopt.layout.buffers import BF16, FP16, FP32, FP64
@@ -25,7 +28,9 @@ def read(array):
     return backend.to_host(array).astype(int).tolist()
 
 
-for dtype in (FP64, FP32, BF16, FP16):
+# With 2, these three ranks treat unequal parts as large groups do.
+for most, dtype in product((nccl.MOST_PART_CALLS, 2), (FP64, FP32, BF16, FP16)):
+    nccl.MOST_PART_CALLS = most
     for edges in ([0, 4, 8, 12], [0, 5, 5, 7], [0, 0, 0, 0]):
         base, own = np.arange(edges[-1]), slice(edges[rank], edges[rank + 1])
         whole, later, scattered, gathered = (queued(base + rank, dtype) for _ in range(4))
@@ -46,5 +51,5 @@ for pending in [
 for peer, box in inboxes.items():
     link.exchange(peer).wait()
     assert read(box) == [peer + 1] * 5
-MPI.COMM_WORLD.Barrier()
+link.close()
 print("done")

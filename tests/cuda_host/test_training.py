@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -23,11 +24,12 @@ def data(tmp_path_factory):
 
 
 class Run:
-    def __init__(self, folder, data, device, flags, ranks, **standin):
+    def __init__(self, folder, data, device, flags, ranks, chunk=None, **standin):
         journals = folder / "journals"
         journals.mkdir(parents=True)
         flags = f"{COMMON} --val-split 0 --save-every 0 --device {device} {flags}".split()
         env = rig.environment(journal=journals, **standin)
+        env |= {"HPCOPT_CHUNK_ELEMENTS": str(chunk)} if chunk else {}
         if device == "cpu":
             del env["HPCOPT_CACHE_DIR"]  # the CPU's kernels are slow to compile
         self.output = rig.python(
@@ -56,6 +58,18 @@ class Run:
             yield from (journal[start:stop] for start, stop in pairwise(ends[1:]))
 
 
+def check_warm_up(journal):
+    """NCCL has seen each kind of call, at its largest, before the model first runs."""
+    calls = [(at, *detail) for at, (what, detail) in enumerate(journal) if what == "nccl"]
+    if calls:
+        first_step = next(at for at, (what, _) in enumerate(journal) if what == "kernel" and at > calls[0][0])
+        warmed = Counter()
+        for at, name, ranks, nbytes in calls:
+            if at < first_step:
+                warmed[name, ranks] = max(warmed[name, ranks], nbytes)
+            assert nbytes <= warmed[name, ranks], name
+
+
 def compare(tmp_path, data, flags, ranks, tolerance, **standin):
     cpu = Run(tmp_path / "cpu", data, "cpu", flags, ranks)
     gpu = Run(tmp_path / "gpu", data, "cuda", flags, ranks, **standin)
@@ -65,6 +79,8 @@ def compare(tmp_path, data, flags, ranks, tolerance, **standin):
     assert "reference" not in gpu.summary["providers"].values() and "provider" not in gpu.output
     for step in gpu.steps():
         assert not {what for what, _ in step} & {"allocate", "pin", "load", "build", "array code"}
+    for journal in gpu.journals:
+        check_warm_up(journal)
     return gpu
 
 
@@ -95,14 +111,54 @@ def test_tp_2(tmp_path, data, precision, tolerance, attention, gpus):
         ("--precision fp32 --pp 4 --recompute 1", 4, 1e-5, {"gpus": 4}),
         ("--precision fp32 --pp 2 --offload params", 4, 1e-5, {"gpus": 1}),
         ("--precision fp32 --offload optimizer --offload-dir TMP", 2, 1e-5, {"gpus": 2}),
-        ("--precision fp32 --strategy easgd --sync-every 2", 2, 1e-5, {"gpus": 2}),
+        ("--precision fp32 --zero", 3, 1e-5, {"gpus": 3, "chunk": 50000}),
+        ("--precision fp32 --strategy diloco --sync-every 2", 2, 1e-5, {"gpus": 2, "chunk": 50000}),
+        ("--precision fp32 --strategy diloco --sync-every 2 --offload optimizer", 2, 1e-5, {"chunk": 50000}),
         ("--precision fp16 --method qlora --lora-dropout 0.1", 1, 1e-3, {"capability": 70}),
     ],
 )
 def test_other_layouts(tmp_path, data, flags, ranks, tolerance, standin):
     run = compare(tmp_path, data, flags.replace("TMP", str(tmp_path)), ranks, tolerance, **standin)
-    if standin.get("gpus", 1) == ranks and not re.search("easgd|offload", flags):
+    if standin.get("gpus", 1) == ranks and not re.search("diloco|offload", flags):
         assert downloads(run) == {(16,)}
+
+
+@pytest.mark.long
+def test_the_main_job_under_both_transports(tmp_path, data):
+    flags, chunk = "--tp 2 --strategy easgd --sync-every 2 --precision fp32", 50000
+    cpu = Run(tmp_path / "cpu", data, "cpu", flags, 8)
+    for transport in ("nccl", "mpi"):
+        run = Run(tmp_path / transport, data, "cuda", f"{flags} --transport {transport}", 8, chunk, gpus=8)
+        assert run.series("loss") == pytest.approx(cpu.series("loss"), rel=1e-5)
+        for name in ("spread", "centre_moved"):
+            assert run.lines[-1][name] == pytest.approx(cpu.lines[-1][name], rel=1e-4)
+        # One exchange falls between these steps. The tp groups have two ranks, and the replicas' four.
+        steps = list(run.steps())
+        summed = sum(call[2] for step in steps for what, call in step if what == "nccl" and call[1] == 4)
+        downloaded = sum(size for step in steps for what, size in step if what == "download")
+        centres = 4 * 4 * cpu.summary["parameters"]
+        if transport == "nccl":
+            assert run.summary["transport"] == "NCCL"
+            assert summed == pytest.approx(centres, rel=0.01) and downloads(run) == {(16,), (16, 16)}
+        else:
+            assert run.summary["transport"] == "MPI through pinned host memory (--transport mpi)"
+            assert downloaded > centres
+            assert not any(what == "nccl" for journal in run.journals for what, _ in journal)
+
+
+@pytest.mark.parametrize(
+    ("flags", "standin", "status", "message"),
+    [
+        ("--device cpu", {}, 2, "--transport nccl cannot be used: the arrays are on the CPU"),
+        ("--device cuda", {"gpus": 1}, 2, "--transport nccl cannot be used: ranks share a GPU"),
+        ("--device cuda", {"gpus": 2, "missing": "nccl"}, 2, "NCCL is not installed"),
+        ("--device cuda", {"gpus": 2, "nccl_bytes": 2**31}, 1, "NCCL did not start on GPU"),
+    ],
+)
+def test_nccl_that_cannot_serve_says_why(tmp_path, data, flags, standin, status, message):
+    words = f"{COMMON} {flags} --transport nccl --data {data} --output-dir {tmp_path / 'run'}".split()
+    output = rig.python("-m", "hpcopt.train", *words, ranks=2, env=rig.environment(**standin), code=status)
+    assert message in output and "Traceback" not in output
 
 
 def test_a_model_too_large_for_the_card_names_the_sizes_and_a_flag(tmp_path, data):

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcopt.layout.buffers import BYTE, Buffer, arrange
-from hpcopt.layout.spans import Span, cut, intersect, merge, share
+from hpcopt.layout.spans import Span, cut, even_chunk, intersect, merge, share
 
 quick = settings(derandomize=True, deadline=None, max_examples=100)
 members = st.sets(st.integers(0, 40))
@@ -24,6 +24,14 @@ def test_shares_are_level_and_cover_the_whole(total, parts):
     shares = [share(total, parts, index) for index in range(parts)]
     assert elements(shares) == list(range(total))
     assert shares[0].size - shares[-1].size in (0, 1)
+
+
+@quick
+@given(st.integers(1, 10**10), st.sampled_from([600, 1500, 1 << 22]), st.integers(1, 600))
+def test_even_chunks_divide_and_are_unchanged_where_they_already_did(total, chunk, parts):
+    even = even_chunk(total, chunk, parts)
+    assert chunk / 2 < even <= chunk
+    assert even == chunk if total <= chunk or chunk % parts == 0 else even % parts == 0
 
 
 @quick

@@ -5,6 +5,7 @@ different communicators can deadlock if two cards start them in opposite orders;
 (NCCL 2.26) makes every card start them in the order of the calls, and they still overlap.
 """
 
+import ctypes
 import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,10 +20,13 @@ from hpcopt.backend.base import DONE, Pending
 from hpcopt.backend.cuda.backend import CudaBackend
 from hpcopt.backend.cuda.libraries import STREAM, address, cupy, record
 from hpcopt.backend.ops import Array
-from hpcopt.layout.buffers import BF16, FP16, FP32, FP64
+from hpcopt.errors import HpcoptError
+from hpcopt.layout.buffers import BF16, FP16, FP32, FP64, format_bytes
 
 OLDEST = 22600
 HIGH_PRIORITY = -1
+MOST_PART_CALLS = 8
+"""NCCL has no collective for unequal parts. Up to this many ranks each part gets a call; beyond, all share a sum."""
 
 
 def _library() -> Any:
@@ -43,6 +47,19 @@ def nccl_problem() -> str | None:
     if version < OLDEST:
         return f"NCCL {version // 10000}.{version // 100 % 100} is older than 2.26; {remedy}"
     return None
+
+
+@contextmanager
+def explaining_failure(backend: CudaBackend) -> Iterator[None]:
+    """NCCL reports a lack of memory as an "unhandled cuda error"."""
+    try:
+        yield
+    except _library().NcclError as error:
+        raise HpcoptError(
+            f"NCCL did not start on {backend.description}, of which {format_bytes(backend.free_bytes() or 0)} "
+            f"is free ({error}).",
+            "Set NCCL_DEBUG=WARN to see why, leave it more memory, or use --transport mpi.",
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -70,10 +87,12 @@ class NcclTransport:
         # With priority, a transfer gets multiprocessors as soon as a matmul's blocks leave them.
         self._side = cupy.cuda.Stream(non_blocking=True, priority=HIGH_PRIORITY)
         self._comm = nccl.NcclCommunicator(size, share(nccl.get_unique_id() if rank == 0 else None), rank)
+        # CuPy destroys a communicator that it collects, which after an error would wait for the other ranks
+        # forever. With this reference it is never collected, and only `close` destroys it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._comm))
         self._check(backend)
 
     def _check(self, backend: CudaBackend) -> None:
-        """The first call also makes NCCL connect and allocate, which should not fall within a step."""
         ones = backend.to_device(np.ones(1, FP32))
         self.all_reduce(ones)
         if (total := backend.to_host(ones)[0]) != self.size:
@@ -115,6 +134,9 @@ class NcclTransport:
         if equal:
             self._comm.reduceScatter(parts[0][0], *parts[self.rank], *kind, STREAM)
             return
+        if self.size > MOST_PART_CALLS:
+            self.all_reduce(x)
+            return
         with self._together():
             for owner, (start, count) in enumerate(parts):
                 if count:
@@ -127,10 +149,22 @@ class NcclTransport:
             own, count = parts[self.rank]
             self._comm.allGather(own, parts[0][0], count * x.itemsize, byte, STREAM)
             return
+        if self.size > MOST_PART_CALLS:
+            self._gather_by_sum(x, edges)
+            return
         with self._together():
             for owner, (start, count) in enumerate(parts):
                 if count:
                     self._comm.broadcast(start, start, count * x.itemsize, byte, owner, STREAM)
+
+    def _gather_by_sum(self, x: Array, edges: Sequence[int]) -> None:
+        """As bytes, each added only to zeros, so that every bit survives."""
+        start, low, high = address(x), *(int(edges[self.rank + end]) * x.itemsize for end in (0, 1))
+        for first, stop in ((0, low), (high, x.nbytes)):
+            if stop > first:
+                cupy.cuda.runtime.memsetAsync(start + first, 0, stop - first, STREAM)
+        if x.size:
+            self._comm.allReduce(start, start, x.nbytes, self._nccl.NCCL_UINT8, self._nccl.NCCL_SUM, STREAM)
 
     def exchange(self, peer: int, send: Array | None = None, receive: Array | None = None) -> Pending:
         self._side.wait_event(record(cupy.cuda.Stream.null))
@@ -141,7 +175,6 @@ class NcclTransport:
         return Transfer(record(self._side))
 
     def close(self) -> None:
-        """Collective."""
         cupy.cuda.Stream.null.synchronize()
         self._side.synchronize()
         self._comm.destroy()

@@ -1,4 +1,7 @@
-"""NCCL over MPI. Ranks meet when they call; results land when their stream gets that far."""
+"""NCCL over MPI. Ranks meet when they call; results land when their stream gets that far.
+
+The journal gets each call's name, ranks and bytes. STANDIN_NCCL_BYTES is the memory that each kind of call takes.
+"""
 
 import functools
 import itertools
@@ -40,6 +43,10 @@ def groupEnd():
     _groups.pop()
 
 
+class NcclError(RuntimeError):
+    pass
+
+
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank, config=None):
         world, (root, tag) = _world(), pickle.loads(commId)
@@ -52,14 +59,30 @@ class NcclCommunicator:
             members = world.recv(source=root, tag=tag - 10000)
         assert len({device for *_, device in members}) == ndev, "Duplicate GPU detected"
         self._comm = world.Create_group(world.group.Incl([member for _, member, _ in members]))
-        self._sends = []
+        self._sends, self._connected = [], set()
 
     def destroy(self):
-        self._comm.Barrier()
+        """Like NCCL's, it waits for the other ranks, and they must all be destroying this one."""
+        if self._comm:
+            card.journal.append(("nccl", ["destroy", self._comm.size, 0]))
+            assert set(self._comm.allgather("destroy")) == {"destroy"}
+            self._comm = None
+
+    def __del__(self):
+        self.destroy()
+
+    def _note(self, call, nbytes):
+        """Like NCCL, it allocates at a kind of call's first use."""
+        card.journal.append(("nccl", [call, self._comm.size, nbytes]))
+        if call not in self._connected:
+            self._connected.add(call)
+            card.device.used += int(os.environ.get("STANDIN_NCCL_BYTES", 0))
+            if card.device.used > card.TOTAL_BYTES:
+                raise NcclError("NCCL_ERROR_UNHANDLED_CUDA_ERROR: unhandled cuda error")
 
     def _meet(self, call, start, count, datatype, stream):
         """What every rank passes in."""
-        card.journal.append(("nccl", call[0]))
+        self._note(call[0], count * np.dtype(_TYPES[datatype]).itemsize)
         card.queues[stream].finish()
         offers = self._comm.allgather(
             ((*call, count, datatype), card.view(start, (count,), _TYPES[datatype]))
@@ -102,7 +125,7 @@ class NcclCommunicator:
 
     def send(self, sendbuf, count, datatype, peer, stream):
         assert _groups, "a swap outside a group deadlocks"
-        card.journal.append(("nccl", "send"))
+        self._note("send", count)
         card.queues[stream].finish()
         self._sends.append(self._comm.isend(card.view(sendbuf, (count,), _TYPES[datatype]).tobytes(), peer))
 
