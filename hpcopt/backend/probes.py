@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.backend.base import Backend
+from hpcopt.backend.cpu.scratch import KEYS
+from hpcopt.backend.cuda.scratch import CUDNN_TILE, TILE_TOKENS
 from hpcopt.backend.ops import (
     NF4_BLOCK,
     OPERATIONS,
@@ -52,12 +54,12 @@ class Sizes:
     windows: tuple[int, ...] = (0, 5)
 
     @classmethod
-    def within(cls, workload: Workload) -> "Sizes":
+    def within(cls, workload: Workload, lengths: tuple[int, ...] = lengths) -> "Sizes":
         """Small sizes that the workload's scratch memory can hold."""
-        lengths: list[int] = []
-        for wanted in cls.lengths:
-            lengths.append(min(wanted, workload.seq_len, workload.tokens - sum(lengths)))
-        return cls(tuple(filter(None, lengths)), min(workload.hidden, 256), windows=workload.windows)
+        fitted: list[int] = []
+        for wanted in lengths:
+            fitted.append(min(wanted, workload.seq_len, workload.tokens - sum(fitted)))
+        return cls(tuple(filter(None, fitted)), min(workload.hidden, 256), windows=workload.windows)
 
 
 @dataclass(frozen=True)
@@ -115,15 +117,15 @@ class _Cases:
 
     def matmul(self) -> Iterator[Case]:
         m, k, n = self.tokens, self.hidden, self.width
-        for flip_a, flip_b, result, plain in product((False, True), (False, True), self.types, (True, False)):
-            margin = 0 if plain else 3
+        # A library picks other kernels for aligned rows, and a weight's gradient is summed by those.
+        kinds = (0, 1.0, False), (0, 1.0, True), (3, 0.5, True)
+        for flip_a, flip_b, result, kind in product((False, True), (False, True), self.types, kinds):
+            margin, scale, accumulate = kind
             a, b = (
                 self.matrix(m, k, margin, flip_a, self.dtype),
                 self.matrix(k, n, margin, flip_b, self.dtype),
             )
-            yield _call(
-                "matmul", a, b, self.matrix(m, n, margin, False, result), 1.0 if plain else 0.5, not plain
-            )
+            yield _call("matmul", a, b, self.matrix(m, n, margin, False, result), scale, accumulate)
         for accumulate in (False, True):
             yield _call("matmul", self.noise(m, 0), self.noise(0, n), self.noise(m, n), 1.0, accumulate)
 
@@ -262,6 +264,27 @@ def cases(
 ) -> list[Case]:
     """The cases of the group that starts with `operation`."""
     return list(getattr(_Cases(dtype, heads, sizes or Sizes(), seed), operation)())
+
+
+def _start_up_sizes(operation: str, workload: Workload, on_host: bool) -> list[Sizes]:
+    """Just enough to span several of the device's tiles."""
+    if operation == "attention" and on_host:
+        return [Sizes.within(workload, (KEYS + 3, 1, 4))]
+    if operation == "attention":
+        # Uneven examples that leave some of cuDNN's slots empty, then as many as plain text has.
+        sequences = -(-workload.tokens // workload.seq_len)
+        uneven = (2 * CUDNN_TILE + 43, 1, 4, 2)[: 4 if sequences == 3 else 3]
+        even = (-(-(max(TILE_TOKENS) + 40) // sequences),) * sequences
+        return [Sizes.within(workload, uneven), Sizes.within(workload, even)]
+    if operation == "matmul" and not on_host:
+        return [Sizes.within(workload), Sizes((264,), 256, 136)]
+    return [Sizes.within(workload)]
+
+
+def start_up_cases(operation: str, workload: Workload, on_host: bool) -> Iterator[Case]:
+    """What a provider must pass before it serves this workload."""
+    for sizes in _start_up_sizes(operation, workload, on_host):
+        yield from cases(operation, workload.dtype, workload.heads, sizes)
 
 
 def run(case: Case, provider: object, copy: Callable[[Host], Array]) -> dict[str, Array]:

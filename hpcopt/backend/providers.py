@@ -20,7 +20,7 @@ class Declined(Exception):
     """Raised by a factory whose provider does not apply to this workload or card. Nobody is warned."""
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return str(error) if isinstance(error, probes.Mismatch) else f"{type(error).__name__}: {error}"
 
 
@@ -34,11 +34,11 @@ def _noting(failures: list[str], what: str) -> Iterator[None]:
     except MemoryError:  # A slower provider would need more still.
         raise
     except Exception as error:
-        failures.append(f"{what} ({_reason(error)}).")
+        failures.append(f"{what} ({reason(error)}).")
 
 
 def _check(provider: object, operation: str, backend: Backend, workload: Workload) -> None:
-    for case in probes.cases(operation, workload.dtype, workload.heads, probes.Sizes.within(workload)):
+    for case in probes.start_up_cases(operation, workload, backend.on_host):
         probes.check(case, provider, backend)
 
 

@@ -19,7 +19,9 @@ REFERENCE = ReferenceOps()
 def choose(workload=WORKLOAD, **factories):
     warnings = []
     candidates = [*factories.items(), ("reference", ReferenceOps)]
-    ops, names = choose_providers(CpuBackend(), workload, candidates, warnings.append)
+    backend = CpuBackend()
+    ops, names = choose_providers(backend, workload, candidates, warnings.append)
+    assert backend.fallbacks == warnings and backend.gpu is None
     return ops, names, warnings
 
 
@@ -89,9 +91,28 @@ def test_a_provider_that_does_nothing_fails_every_check(dtype):
     assert len(warnings) == len(probes.GROUPS)
 
 
+@pytest.mark.parametrize("on_host", [True, False])
 @pytest.mark.parametrize(("tokens", "seq_len"), [(1, 1), (2, 2), (6, 2), (20, 20), (4096, 512)])
-def test_the_probes_fit_the_workload(tokens, seq_len):
-    sizes = probes.Sizes.within(replace(WORKLOAD, tokens=tokens, seq_len=seq_len))
-    assert 0 < min(sizes.lengths) <= max(sizes.lengths) <= seq_len
-    assert sum(sizes.lengths) <= tokens
-    assert sizes.hidden <= WORKLOAD.hidden
+def test_the_probes_fit_the_workload(tokens, seq_len, on_host):
+    workload = replace(WORKLOAD, tokens=tokens, seq_len=seq_len)
+    for case in probes.start_up_cases("attention", workload, on_host):
+        edges = case.calls[0][3].edges
+        assert 0 < np.diff(edges).min() <= np.diff(edges).max() <= seq_len and edges[-1] <= tokens
+    assert probes.Sizes.within(workload).hidden <= WORKLOAD.hidden
+
+
+def test_a_matmul_that_forgets_to_accumulate_only_in_whole_rows_is_caught():
+    def matmul(a, b, out, scale, accumulate):
+        REFERENCE.matmul(a, b, out, scale, accumulate and not (a.size and out.flags.c_contiguous))
+
+    _, names, (warning,) = choose(faulty=offering(matmul=matmul))
+    assert names["matmul"] == "reference" and "matmul" in warning
+
+
+def test_attention_that_goes_wrong_after_its_first_tile_is_caught():
+    def attention(qkv, heads, examples, window, out, lse):
+        REFERENCE.attention(qkv, heads, examples, window or 128, out, lse)
+
+    faulty = offering(attention=attention, attention_backward=REFERENCE.attention_backward)
+    assert choose(faulty=faulty)[1]["attention"] == "faulty"
+    assert choose(replace(WORKLOAD, tokens=512, seq_len=512), faulty=faulty)[1]["attention"] == "reference"

@@ -2,10 +2,12 @@
 
 import json
 import os
+from dataclasses import asdict, astuple
 from pathlib import Path
 
 from card import build
 
+from hpcopt.layout.buffers import PRECISIONS
 from tests.cuda_host import rig
 
 FOLDER = Path(os.environ["CUDA_HOST_PACKAGES"])
@@ -28,7 +30,12 @@ def run(script, *arguments, libraries=(TOOLKIT / "lib",)):
     return rig.python(rig.HERE / "real" / script, *arguments, env=env, stream="stdout").splitlines()[-1]
 
 
-def cudnn_workspaces(stage, cases, libraries):
-    return json.loads(
-        run("cudnn_graphs.py", stage, json.dumps(cases), libraries=(TOOLKIT / "lib", *libraries))
-    )
+def cudnn_workspaces(stage, capability, shapes, libraries):
+    """For each shape, the larger of the forward's and the backward's."""
+    precisions = {dtype: name for name, dtype in PRECISIONS.items()}
+    cases = [asdict(shape) | {"capability": capability, "heads": astuple(shape.heads)} for shape in shapes]
+    for case in cases:
+        case["precision"] = precisions[case.pop("dtype")]
+    cublas = hollow("libcublasLt.so.13", "unsigned long cublasLtGetVersion() { return 130100; }")
+    folders = TOOLKIT / "lib", *libraries, cublas, hollow("libcublas.so.13")
+    return json.loads(run("cudnn_graphs.py", stage, json.dumps(cases), libraries=folders))

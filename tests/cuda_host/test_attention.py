@@ -1,9 +1,11 @@
 """Both attention providers against the reference."""
 
 import functools
+from dataclasses import replace
 
 import card
 import pytest
+from cudnn import pygraph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +21,7 @@ from hpcopt.layout.buffers import BF16, FP16, FP32, PRECISIONS
 from tests.cuda_host import rig
 
 kernels = functools.cache(functools.partial(Kernels, capability=90))
+SMALL = Workload(BF16, 96, 48, 8, Heads(6, 2, 16))
 QWEN = Workload(BF16, 8192, 1024, 1536, Heads(12, 2, 128))
 
 
@@ -40,10 +43,10 @@ def check_blocked(dtype, heads, lengths, window, tile, shift=0):
     assert (backend.to_host(work[-rig.FENCE :]) == rig.POISON).all()
 
 
-def cudnn(workload, capability, monkeypatch):
+def cudnn(workload, capability, monkeypatch, fallbacks):
     monkeypatch.setenv("STANDIN_CAPABILITY", str(capability))
     work = rig.scratch_for(rig.Fenced(), workload)[WORK]
-    return CudnnAttention(workload, kernels(workload.dtype), work, capability)
+    return CudnnAttention(workload, kernels(workload.dtype), work, capability, fallbacks)
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS.values(), ids=PRECISIONS)
@@ -80,31 +83,63 @@ def test_blocked_makes_no_more_calls_for_more_examples():
     assert counts[0] == counts[1] > 0
 
 
+def slots_used():
+    return [used for what, used in card.journal if what == "cudnn"]
+
+
+def builds():
+    return card.journal.count(("build", "cudnn"))
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize(
-    ("capability", "lengths", "slots"),
+    ("capability", "version", "lengths", "slots"),
     [
-        (90, (48, 48), [2]),
-        (90, (1,), [2]),
-        (90, (30, 1, 48, 5, 7), [8]),
-        (90, (3, 2) * 17 + (11,), [32, 4]),
-        (90, (), []),
-        (80, (48, 48), [2]),
-        (80, (30, 1, 48, 5, 7), [4, 2]),
+        (90, 92500, (48, 48), [2]),
+        (90, 92500, (1,), [2]),
+        (90, 92500, (30, 1, 48, 5, 7), [8]),
+        (90, 92500, (3, 2) * 17 + (11,), [32, 4]),
+        (90, 92500, (), []),
+        (80, 92500, (48, 48), [2]),
+        (80, 92500, (30, 1, 48, 5, 7), [4, 2]),
+        (120, 92500, (30, 1, 48, 5, 7), [4, 2]),
+        (90, 92400, (1,), [1]),
+        (90, 91900, (3, 2) * 17 + (11,), [32, 2, 1]),
+        (120, 91900, (30, 1, 48, 5, 7), [4, 1]),
     ],
 )
-def test_cudnn(dtype, capability, lengths, slots, monkeypatch):
-    workload = Workload(dtype, 96, 48, 8, Heads(6, 2, 16), windows=(0, 9, 48))
-    check(cudnn(workload, capability, monkeypatch), workload, lengths)
-    assert [used for what, used in card.journal if what == "cudnn"] == slots * 2 * len(workload.windows)
-    assert not [what for what, _ in card.journal if what == "build"]
+def test_cudnn(dtype, capability, version, lengths, slots, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDNN", str(version))
+    workload, fallbacks = replace(SMALL, dtype=dtype, windows=(0, 9, 48)), []
+    provider = cudnn(workload, capability, monkeypatch, fallbacks)
+    check(provider, workload, lengths)
+    assert slots_used() == slots * 2 * len(workload.windows) and not fallbacks
+    check(provider, workload, lengths)
+    assert not builds()
 
 
-@pytest.mark.parametrize(("capability", "graphs"), [(90, 8), (80, 4)])
-def test_the_declared_workspace_holds_every_graph_of_a_real_model(capability, graphs, monkeypatch):
-    card.journal.clear()
-    provider = cudnn(QWEN, capability, monkeypatch)
-    assert 2 * len(provider._plans[0]) == card.journal.count(("build", "cudnn")) == graphs
+@pytest.mark.parametrize("stage", ["get_workspace_size", "execute"])
+@pytest.mark.parametrize(("version", "slots"), [(92500, [8]), (91900, [2, 2])])
+def test_a_graph_that_fails_in_a_step_leaves_its_work_to_the_others(stage, version, slots, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDNN", str(version))
+    fallbacks = []
+    provider, sound = cudnn(SMALL, 90, monkeypatch, fallbacks), getattr(pygraph, stage)
+
+    def faulty(graph, *given, **named):
+        if graph._inputs[0].dim[0] == 4:
+            raise RuntimeError("no engine")
+        return sound(graph, *given, **named)
+
+    monkeypatch.setattr(pygraph, stage, faulty)
+    check(provider, SMALL, (30, 1, 48, 5))
+    (fallback,) = fallbacks
+    assert slots_used() == slots * 2 and "4 examples" in fallback and "no engine" in fallback
+
+
+def test_a_graph_that_outgrows_the_workspace_is_left_out_in_silence(monkeypatch):
+    workload, fallbacks = replace(SMALL, tokens=1024, seq_len=1024, deterministic=True), []
+    check(cudnn(workload, 90, monkeypatch, fallbacks), workload, (5, 6, 7))
+    assert slots_used() == [1] * 6 and not fallbacks
 
 
 def test_a_real_model_gets_the_largest_tiles():

@@ -46,6 +46,7 @@ def test_local_rank_picks_the_card(gpus, device, monkeypatch):
     [
         (90, {}, "cudnn", "bf16"),
         (80, {}, "cudnn", "bf16"),
+        (120, {}, "cudnn", "bf16"),
         (70, {}, "blocked", "fp32"),
         (90, {"dtype": FP32}, "blocked", "bf16"),
         (90, {"heads": Heads(4, 2, 24)}, "blocked", "bf16"),
@@ -81,11 +82,30 @@ def test_a_missing_library_gets_one_warning(missing, named, served, monkeypatch,
     assert cause == warning and "an estimate" in cost and ("rope" in cost) == (served[1] == "reference")
 
 
-def test_an_old_cudnn_is_named(monkeypatch):
-    monkeypatch.setenv("STANDIN_CAPABILITY", "80")
-    monkeypatch.setenv("STANDIN_CUDNN", "91700")
-    backend, (warning,) = rig.started(WORKLOAD)
-    assert "91700" in warning and backend.providers["attention"] == "blocked"
+@pytest.mark.parametrize(
+    ("frontend", "version", "named"),
+    [
+        ("1.27.0", 91801, "cuDNN 9.18.1 is too old"),
+        ("1.26.0", 91900, "1.26.0 builds no backward graph on cuDNN 9.19.0"),
+        ("1.23.0", 92101, "1.23.0 builds no backward graph on cuDNN 9.21.1"),
+        ("1.26.0", 92200, None),
+        ("1.27.0", 91900, None),
+    ],
+)
+def test_versions_that_cannot_work_are_named(frontend, version, named, monkeypatch):
+    monkeypatch.setattr("cudnn.__version__", frontend)
+    monkeypatch.setenv("STANDIN_CUDNN", str(version))
+    backend, warnings = rig.started(WORKLOAD)
+    assert backend.providers["attention"] == ("blocked" if named else "cudnn")
+    assert [named in warning for warning in warnings] == [True] * bool(named)
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 8])
+def test_a_cudnn_that_mishandles_empty_slots_is_caught_at_the_start(sequences, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDNN", "91900")
+    monkeypatch.setattr("hpcopt.backend.cuda.cudnn_attention.EMPTY_SLOTS_SINCE", 0)
+    backend, (warning,) = rig.started(replace(WORKLOAD, tokens=320 * sequences, seq_len=320))
+    assert "an empty slot" in warning and backend.providers["attention"] == "blocked"
 
 
 def test_a_wrong_kernel_is_caught_at_the_start(monkeypatch):

@@ -1,6 +1,8 @@
-"""The real cuDNN compiles the graphs for an A100 and an H100, and their workspace fits what is declared."""
+"""The real cuDNN compiles every graph for five described cards, and their workspace fits what is declared."""
 
+import functools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,10 +11,19 @@ from hpcopt.backend.cuda.launch import Kernels
 from hpcopt.backend.cuda.scratch import WORK
 from hpcopt.backend.ops import Heads
 from hpcopt.backend.workload import Workload
-from hpcopt.layout.buffers import PRECISIONS
+from hpcopt.layout.buffers import BF16, FP16
 from tests.cuda_host import packages, rig
 
-CUDNN = packages.FOLDER / "cudnn" / "nvidia" / "cudnn" / "lib"
+VERSIONS = {"cudnn-oldest": 91900, "cudnn": 92900}
+"""By their folders, as cuda.mk installs them."""
+CARDS = 80, 89, 90, 100, 120
+WORKLOADS = {
+    "qwen": (Workload(BF16, 8192, 1024, 8, Heads(12, 2, 128)), CARDS),
+    "window": (Workload(FP16, 1000, 1000, 8, Heads(9, 3, 64), windows=(100,)), CARDS),
+    "deterministic": (Workload(BF16, 1024, 1024, 8, Heads(12, 2, 128), deterministic=True), (90, 100)),
+    "narrow": (Workload(BF16, 128, 128, 8, Heads(4, 2, 16)), (90, 120)),
+    "wide": (Workload(BF16, 8192, 8192, 8, Heads(4, 4, 256), windows=(4096,)), (90,)),
+}
 DRIVER = {
     "cuInit": "() { return 100; }",
     "cuGetExportTable": "() { return 1; }",
@@ -26,13 +37,13 @@ DRIVER = {
 }
 
 
-@pytest.fixture(scope="module")
-def driver():
+@functools.cache
+def driver(cudnn):
     """cuDNN hands what it has compiled to a driver; this one accepts anything."""
     names = set()
     for library in ("libcudnn_graph.so.9", "libcudnn_engines_runtime_compiled.so.9"):
         names |= {
-            name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", (CUDNN / library).read_bytes())
+            name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", (cudnn / library).read_bytes())
         }
     functions = dict.fromkeys(sorted(names - set(DRIVER)), "() { return 0; }") | DRIVER
     declared = "void* dlopen(const char*, int); void* dlsym(void*, const char*);"
@@ -41,27 +52,20 @@ def driver():
     )
 
 
+@pytest.mark.parametrize("folder", VERSIONS)
 @pytest.mark.parametrize(
-    ("capability", "precision", "heads", "tokens", "length", "window", "deterministic"),
-    [
-        (90, "bf16", (12, 2, 128), 8192, 1024, 0, False),
-        (80, "bf16", (12, 2, 128), 8192, 1024, 0, False),
-        (90, "bf16", (12, 2, 128), 8192, 1024, 0, True),
-        (90, "fp16", (8, 2, 128), 8192, 8192, 4096, False),
-        (80, "fp16", (9, 3, 64), 3000, 1000, 100, False),
-        (90, "bf16", (4, 2, 16), 2048, 128, 0, False),
-    ],
+    ("name", "capability"), [(name, card) for name, (_, cards) in WORKLOADS.items() for card in cards]
 )
-def test_cudnn_builds(
-    capability, precision, heads, tokens, length, window, deterministic, driver, monkeypatch
-):
+def test_cudnn_builds(name, capability, folder, monkeypatch, record_property):
     monkeypatch.setenv("STANDIN_CAPABILITY", str(capability))
-    dtype = PRECISIONS[precision]
-    workload = Workload(dtype, tokens, length, 8, Heads(*heads), 1, deterministic, (window,))
+    monkeypatch.setenv("STANDIN_CUDNN", str(VERSIONS[folder]))
+    workload, cudnn = WORKLOADS[name][0], packages.FOLDER / folder / "nvidia" / "cudnn" / "lib"
     work = rig.scratch_for(rig.Fenced(), workload)[WORK]
-    provider = CudnnAttention(workload, Kernels(dtype, capability), work, capability)
-    shape = provider._shape
-    rest = shape.length, shape.tokens, window, shape.padded, deterministic
-    cases = [[capability, precision, heads, plan.slots, *rest] for plan in provider._plans[window]]
-    cublas = packages.hollow("libcublasLt.so.13", "unsigned long cublasLtGetVersion() { return 130100; }")
-    assert 0 < max(packages.cudnn_workspaces("build", cases, [CUDNN, driver, cublas])) <= provider._room
+    provider = CudnnAttention(workload, Kernels(workload.dtype, 90), work, capability, [])
+    shapes = [replace(provider._shape, slots=slots, window=workload.windows[0]) for slots in provider._sizes]
+    needs = packages.cudnn_workspaces("build", capability, shapes, [cudnn, driver(cudnn)])
+    record_property("graphs", 2 * len(needs))
+    fitting = {
+        slots for slots, need in zip(provider._sizes, needs, strict=True) if 0 < need <= provider._room
+    }
+    assert fitting >= (provider._essential if workload.deterministic else set(provider._sizes)), needs

@@ -5,12 +5,15 @@ import inspect
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import cupy
 import cupy.cuda.nccl
 import pytest
 
 from hpcopt.backend.cuda import cublas
+from hpcopt.backend.cuda.cudnn_graphs import Shape
+from hpcopt.backend.ops import Heads
 from hpcopt.layout.buffers import BF16, FP16, FP32
 from tests.cuda_host import packages
 
@@ -111,11 +114,18 @@ def test_cublas_prototypes_and_constants():
 
 def test_the_cudnn_frontend_validates_the_graphs():
     cudnn = packages.hollow("libcudnn.so.9", "unsigned long cudnnGetVersion() { return 91900; }")
-    cases = [
-        [capability, precision, [12, 2, 128], 8, 1024, 8192, window, capability == 80, False]
-        for capability in (80, 90)
-        for precision, window in (("bf16", 0), ("fp16", 100))
-    ]
-    assert packages.cudnn_workspaces("validate", cases, [cudnn]) == [0] * len(cases)
+    for capability in (90, 80):
+        shapes = [
+            Shape(dtype, Heads(12, 2, 128), 8, 1024, 8192, window, capability == 80, False, False)
+            for dtype, window in ((BF16, 0), (FP16, 100))
+        ]
+        assert packages.cudnn_workspaces("validate", capability, shapes, [cudnn]) == [0, 0]
     with pytest.raises(AssertionError, match="Deterministic algorithm is not supported"):
-        packages.cudnn_workspaces("validate", [[*cases[0][:-1], True]], [cudnn])
+        packages.cudnn_workspaces("validate", 80, [replace(shapes[0], deterministic=True)], [cudnn])
+
+
+def test_the_frontend_takes_cupys_runtime_where_cuda_12_is_visible_too():
+    cudnn = packages.hollow("libcudnn.so.9", "unsigned long cudnnGetVersion() { return 91900; }")
+    others = [packages.hollow(f"lib{name}") for name in ("cudart.so.12", "cublas.so.13", "cublasLt.so.13")]
+    loaded = packages.run("cudnn_runtime.py", libraries=(packages.TOOLKIT / "lib", cudnn, *others))
+    assert loaded == "['libcudart.so.13']"

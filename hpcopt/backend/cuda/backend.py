@@ -73,7 +73,7 @@ class CudaBackend(Backend):
             ("cublas", cublas),
             ("fused", lambda: FusedLayers(kernels(), work)),
             ("fused", lambda: FusedUpdates(kernels(), work)),
-            ("cudnn", lambda: CudnnAttention(workload, kernels(), work, self.capability)),
+            ("cudnn", lambda: CudnnAttention(workload, kernels(), work, self.capability, self.fallbacks)),
             ("blocked", lambda: BlockedAttention(workload, kernels(), cublas(), work)),
             ("reference", lambda: ReferenceOps(cupy)),
         ]

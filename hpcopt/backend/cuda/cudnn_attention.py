@@ -1,29 +1,36 @@
 """Fused attention through cuDNN.
 
-A graph has a fixed number of slots for examples, and empty slots cost time. A few sizes are built at the
-start; a micro-batch takes the smallest that holds its examples, or several calls of the largest.
+A graph has a fixed number of slots for examples, and empty slots cost time. A micro-batch takes the smallest
+graph that holds its examples, or several calls. Where cuDNN allows no empty slots, every call is full.
+
+One or two graphs are essential, and can serve any micro-batch. Another that fails leaves its work to the rest.
 """
 
-import importlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 from hpcopt.backend.cuda.cudnn_graphs import OFFSET_TABLES, Graph, Shape
+from hpcopt.backend.cuda.cudnn_library import EMPTY_SLOTS_SINCE, load_cudnn
 from hpcopt.backend.cuda.launch import Kernels, blocks_for, row_threads
-from hpcopt.backend.cuda.libraries import STREAM, address, cupy, load_library
-from hpcopt.backend.cuda.scratch import lay_out
+from hpcopt.backend.cuda.libraries import STREAM, address, cupy
+from hpcopt.backend.cuda.scratch import CUDNN_TILE, lay_out
 from hpcopt.backend.ops import Array, Examples, Heads
-from hpcopt.backend.providers import Declined
+from hpcopt.backend.providers import Declined, reason
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import FP32, format_bytes, round_up
 
 PACKED_FAMILIES = (9, 10, 11)
 """Hopper and data-centre Blackwell. The other cards' kernels want padded statistics and workspace."""
+COMPACT_FAMILY = 12
+"""Consumer Blackwell, whose backward refuses Q, K and V that are views into one array."""
 SLOTS_A_SEQUENCE = {False: (1, 2, 4, 16), True: (1, 2)}
 """By whether the layout is padded."""
-OLDEST = {False: 91002, True: 91801}
-TILE = 128
 THREADS = 256
+
+
+class WorkspaceTooSmall(RuntimeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,40 +58,58 @@ def applies(workload: Workload, capability: int) -> bool:
 
 
 class CudnnAttention:
-    def __init__(self, workload: Workload, kernels: Kernels, work: Array, capability: int) -> None:
+    def __init__(
+        self, workload: Workload, kernels: Kernels, work: Array, capability: int, fallbacks: list[str]
+    ) -> None:
+        """A graph that fails after the start is reported in `fallbacks`."""
         if not applies(workload, capability):
             raise Declined
-        # The frontend and cuDNN open these by name, which finds a wheel's copy only once it is loaded.
-        for name in ("cudart", "nvrtc", "cublas"):
-            load_library(name)
-        library = load_library("cudnn")
-        self._cudnn = importlib.import_module("cudnn")
-        # Left alone, the frontend prefers another cuDNN that a site's module puts on LD_LIBRARY_PATH.
-        self._cudnn._pybind_module._set_dlhandle_cudnn(library._handle)
-        padded = capability // 10 not in PACKED_FAMILIES
-        if (version := self._cudnn.backend_version()) < OLDEST[padded]:
-            raise RuntimeError(
-                f"cuDNN {version} is too old for packed examples on this card; use {OLDEST[padded]}"
-            )
+        self._cudnn = load_cudnn()
         self._handle = self._cudnn.create_handle()  # on the default stream
-        self._launch = kernels.launch
-        sequences = blocks_for(workload.tokens, workload.seq_len)
-        sizes = [sequences * slots for slots in SLOTS_A_SEQUENCE[padded]]
-        length, tokens = round_up(workload.seq_len, TILE), round_up(workload.tokens, TILE)
+        self._launch, self._fallbacks, self._seq_len = kernels.launch, fallbacks, workload.seq_len
+        self._allows_empty = self._cudnn.backend_version() >= EMPTY_SLOTS_SINCE
+        padded, sequences = (
+            capability // 10 not in PACKED_FAMILIES,
+            blocks_for(workload.tokens, workload.seq_len),
+        )
+        sizes = {sequences * slots for slots in SLOTS_A_SEQUENCE[padded]}
+        self._essential = {sequences}
+        if not self._allows_empty:
+            sizes |= {2**n for n in range(sequences.bit_length())}
+            self._essential.add(1)
+        self._sizes = sorted(sizes)
         self._shape = Shape(
-            workload.dtype, workload.heads, sizes[-1], length, tokens, 0, padded, workload.deterministic
+            workload.dtype,
+            workload.heads,
+            slots=max(sizes),
+            length=round_up(workload.seq_len, CUDNN_TILE),
+            tokens=round_up(workload.tokens, CUDNN_TILE),
+            window=0,
+            padded=padded,
+            deterministic=workload.deterministic,
+            compact=capability // 10 == COMPACT_FAMILY,
         )
         self._lay_out(work)
-        self._plans = {
-            window: self._build(window if window < workload.seq_len else 0, sizes)
-            for window in workload.windows
-        }
+        self._plans: dict[tuple[int, int], Plan] = {}
+        try:
+            for window, slots in product(workload.windows, self._essential):
+                self._plan(window, slots)
+        except WorkspaceTooSmall:
+            if workload.deterministic:  # that backward's workspace can be quadratic in the length
+                raise Declined from None
+            raise
+        for slots in sorted(sizes - self._essential):
+            try:
+                for window in workload.windows:
+                    self._plan(window, slots)
+            except Exception as error:
+                self._give_up(slots, error)
 
     def _lay_out(self, work: Array) -> None:
         shape, heads = self._shape, self._shape.heads
         self._offsets_pitch = round_up(shape.slots + 1, 32)
         self._stats_bytes = (
-            4 * heads.queries * (shape.slots * shape.length if shape.padded else shape.tokens + TILE)
+            4 * heads.queries * (shape.slots * shape.length if shape.padded else shape.tokens + CUDNN_TILE)
         )
         # cuDNN sizes its fp32 sums by the gradients' strides, so they go to compact arrays first.
         kv_bytes = 2 * shape.tokens * heads.kv * heads.dim
@@ -93,46 +118,59 @@ class CudnnAttention:
         self._at = lay_out(parts | {"stats": self._stats_bytes}, address(work))
         self._room = address(work) + work.nbytes - self._at["end"]
 
-    def _build(self, window: int, sizes: list[int]) -> list[Plan]:
+    def _plan(self, window: int, slots: int) -> Plan:
+        window = window if window < self._seq_len else 0
+        if (window, slots) not in self._plans:
+            self._plans[window, slots] = self._build(replace(self._shape, slots=slots, window=window))
+        return self._plans[window, slots]
+
+    def _build(self, shape: Shape) -> Plan:
         fixed = {
             name: self._at["offsets"] + 8 * n * self._offsets_pitch for n, name in enumerate(OFFSET_TABLES)
         }
         fixed["lengths"] = self._at["lengths"]
-        plans: list[Plan] = []
-        for slots in sizes:
-            shape = replace(self._shape, slots=slots, window=window)
-            graphs = [Graph(self._cudnn, self._handle, shape, fixed, backward) for backward in (False, True)]
-            needed = max(graph.build() for graph in graphs)
-            if needed > self._room:
-                break
-            plans.append(Plan(slots, *graphs))
-        if plans:
-            return plans
-        if self._shape.deterministic:  # that backward's workspace is quadratic in the length
-            raise Declined
-        raise RuntimeError(
-            f"cuDNN wants {format_bytes(needed)} of workspace; the cap is {format_bytes(self._room)}"
-        )
+        graphs = [Graph(self._cudnn, self._handle, shape, fixed, backward) for backward in (False, True)]
+        if (needed := max(graph.build() for graph in graphs)) > self._room:
+            raise WorkspaceTooSmall(
+                f"cuDNN wants {format_bytes(needed)} of workspace; the cap is {format_bytes(self._room)}"
+            )
+        return Plan(shape.slots, *graphs)
 
-    def _calls(self, examples: Examples, window: int) -> Iterator[Call]:
-        """Describes each share of the examples to cuDNN before it yields it."""
-        plans, edges, done = self._plans[window], examples.edges, 0
-        while (left := len(edges) - 1 - done) > 0:
-            plan = next((plan for plan in plans if plan.slots >= left), plans[-1])
-            count, first = min(left, plan.slots), int(edges[done])
-            call = Call(
-                plan,
-                address(examples.device_edges) + 4 * done,
-                count,
-                first,
-                int(edges[done + count]) - first,
+    def _slots_for(self, examples: int) -> int:
+        if self._allows_empty:
+            return next((slots for slots in self._sizes if slots >= examples), self._sizes[-1])
+        return max(slots for slots in self._sizes if slots <= examples)
+
+    def _serve(self, examples: Examples, window: int, run: Callable[[Call], None]) -> None:
+        """Runs each share of the examples. A call only overwrites its results, so it can be made again."""
+        done = 0
+        while (left := len(examples.edges) - 1 - done) > 0:
+            slots = self._slots_for(left)
+            try:
+                run(self._describe(self._plan(window, slots), examples, done, min(left, slots)))
+                done += slots
+            except Exception as error:
+                if slots in self._essential:
+                    raise
+                self._give_up(slots, error)
+
+    def _give_up(self, slots: int, error: Exception) -> None:
+        self._sizes.remove(slots)
+        if not isinstance(error, WorkspaceTooSmall):  # The larger graphs are meant for spare room only.
+            self._fallbacks.append(
+                f"cuDNN's graph for {slots} examples failed ({reason(error)}). "
+                "Graphs of other sizes do its work, in more calls or with more empty slots."
             )
-            tables = self._at["lengths"], self._at["offsets"], self._offsets_pitch, *self._shape.widths
-            self._launch(
-                "describe_examples", self._shape.dtype, 1, THREADS, (), plan.slots, call.edges, count, *tables
-            )
-            yield call
-            done += count
+
+    def _describe(self, plan: Plan, examples: Examples, done: int, count: int) -> Call:
+        """Tells cuDNN where the next `count` examples lie."""
+        first, last = int(examples.edges[done]), int(examples.edges[done + count])
+        call = Call(plan, address(examples.device_edges) + 4 * done, count, first, last - first)
+        tables = self._at["lengths"], self._at["offsets"], self._offsets_pitch, *self._shape.widths
+        self._launch(
+            "describe_examples", self._shape.dtype, 1, THREADS, (), plan.slots, call.edges, count, *tables
+        )
+        return call
 
     def _move_statistics(self, call: Call, lse: Array, to_cudnn: bool) -> None:
         shape, queries = self._shape, self._shape.heads.queries
@@ -151,13 +189,29 @@ class CudnnAttention:
         keys, values = q + 2 * heads.query_width, q + 2 * heads.rotated_width
         return {"q": q, "k": keys, "v": values, "o": self._row(out, call), "stats": self._at["stats"]}
 
+    def _move_heads(self, kernel: str, call: Call, parts: dict[str, int], joined: Array) -> None:
+        heads, arrays = self._shape.heads, (*parts.values(), self._row(joined, call))
+        threads = row_threads(heads.query_width)
+        self._launch(kernel, joined.dtype, call.tokens, threads, arrays, heads.dim, heads.queries, heads.kv)
+
+    def _compact_copies(self, call: Call, qkv: Array, d_qkv: Array) -> dict[str, int]:
+        """Of Q, K and V. They borrow the call's rows of `d_qkv`, which are written last."""
+        q, heads = self._row(d_qkv, call), self._shape.heads
+        keys, values = (q + 2 * call.tokens * width for width in (heads.query_width, heads.rotated_width))
+        copies = {"q": q, "k": keys, "v": values}
+        self._move_heads("split_heads", call, copies, qkv)
+        return copies
+
     def attention(
         self, qkv: Array, heads: Heads, examples: Examples, window: int, out: Array, lse: Array
     ) -> None:
         assert heads == self._shape.heads
-        for call in self._calls(examples, window):
+
+        def run(call: Call) -> None:
             call.plan.forward.run(self._addresses(call, qkv, out), self._at["end"])
             self._move_statistics(call, lse, to_cudnn=False)
+
+        self._serve(examples, window, run)
 
     def attention_backward(
         self,
@@ -171,13 +225,15 @@ class CudnnAttention:
         d_qkv: Array,
     ) -> None:
         gradients = {name: self._at[name] for name in ("d_q", "d_k", "d_v")}
-        for call in self._calls(examples, window):
+
+        def run(call: Call) -> None:
             # A tile that passes an example's end reads these too, and masking does not undo a NaN.
             cupy.cuda.runtime.memsetAsync(self._at["stats"], 0, self._stats_bytes, STREAM)
             self._move_statistics(call, lse, to_cudnn=True)
             addresses = self._addresses(call, qkv, out) | gradients | {"d_o": self._row(d_out, call)}
+            if self._shape.compact:
+                addresses |= self._compact_copies(call, qkv, d_qkv)
             call.plan.backward.run(addresses, self._at["end"])
-            arrays, threads = (*gradients.values(), self._row(d_qkv, call)), row_threads(heads.query_width)
-            self._launch(
-                "join_heads", qkv.dtype, call.tokens, threads, arrays, heads.dim, heads.queries, heads.kv
-            )
+            self._move_heads("join_heads", call, gradients, d_qkv)
+
+        self._serve(examples, window, run)

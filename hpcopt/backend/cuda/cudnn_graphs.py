@@ -16,6 +16,7 @@ TENSORS = {
     "stats": "stats",
 }
 """Each tensor's table of offsets."""
+COMPACT_TENSORS = TENSORS | {"q": "query", "k": "kv", "v": "kv"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Shape:
     padded: bool
     """Whether the statistics and the workspace have room for `length` tokens in every slot."""
     deterministic: bool
+    compact: bool
+    """Whether the backward takes Q, K and V as arrays of their own."""
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -44,6 +47,7 @@ class Graph:
 
     def __init__(self, cudnn: Any, handle: Any, shape: Shape, fixed: dict[str, int], backward: bool) -> None:
         self._cudnn, self._handle, self._shape, self._fixed = cudnn, handle, shape, fixed
+        self._tables = COMPACT_TENSORS if backward and shape.compact else TENSORS
         types = cudnn.data_type
         self._storage = types.BFLOAT16 if shape.dtype == BF16 else types.HALF
         self._graph = cudnn.pygraph(
@@ -69,7 +73,10 @@ class Graph:
         """Sizes and strides as [example, head, token, feature], and the type."""
         shape, heads = self._shape, self._shape.heads
         count = heads.kv if name in ("k", "v", "d_k", "d_v") else heads.queries
-        dim, width = 1 if name == "stats" else heads.dim, shape.widths[OFFSET_TABLES.index(TENSORS[name])]
+        dim, width = (
+            1 if name == "stats" else heads.dim,
+            shape.widths[OFFSET_TABLES.index(self._tables[name])],
+        )
         strides = [shape.length * width, dim, width, 1]
         if name == "stats" and shape.padded:
             strides = [count * shape.length, shape.length, 1, 1]
@@ -80,7 +87,7 @@ class Graph:
         tensor.set_uid(self._uid(name))
         if name != "stats" or not self._shape.padded:
             count, data_type = self._shape.slots + 1, self._cudnn.data_type.INT64
-            tensor.set_ragged_offset(self._indices(f"{name}_offsets", TENSORS[name], count, data_type))
+            tensor.set_ragged_offset(self._indices(f"{name}_offsets", self._tables[name], count, data_type))
         return tensor
 
     def _inputs(self, *names: str) -> list[Any]:

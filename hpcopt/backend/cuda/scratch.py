@@ -16,6 +16,7 @@ STAGING_SLOT_BYTES = 4 * MIB
 KEY_ALIGNMENT = 8
 """Tensor cores want rows that start on 16 bytes."""
 TILE_TOKENS = (512, 256, 128, 64, 32, 16)
+CUDNN_TILE = 128
 
 
 def lay_out(sizes: dict[str, int], start: int = 0) -> dict[str, int]:
@@ -63,7 +64,7 @@ def work_bytes(workload: Workload) -> int:
     On Ampere it pads every example to the full length, and spare room lets it take twice as many at once.
     """
     heads = workload.heads
-    tokens = -(-workload.tokens // workload.seq_len) * round_up(workload.seq_len, 128)
+    tokens = -(-workload.tokens // workload.seq_len) * round_up(workload.seq_len, CUDNN_TILE)
     sums = tokens * 13 * heads.query_width
     for_cudnn = sums + min(sums, 256 * MIB) + 2 * tokens * heads.width + 16 * MIB
     return round_up(max(for_cudnn, Tiling(workload, TILE_TOKENS[-1]).nbytes), ALIGNMENT)

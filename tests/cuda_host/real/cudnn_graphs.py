@@ -7,18 +7,23 @@ import json
 import sys
 from types import SimpleNamespace
 
-import cudnn
-
-from hpcopt.backend.cuda.cudnn_graphs import OFFSET_TABLES, Graph, Shape
+from hpcopt.backend.cuda.cudnn_graphs import OFFSET_TABLES, TENSORS, Graph, Shape
+from hpcopt.backend.cuda.cudnn_library import load_cudnn
 from hpcopt.backend.ops import Heads
 from hpcopt.layout.buffers import PRECISIONS
 
-builds = sys.argv[1] == "build"
+CARDS = {80: (108, 166912), 89: (142, 101376), 90: (132, 232448), 100: (148, 232448), 120: (188, 101376)}
+"""Processors, and a block's most shared memory: A100, L40S, H100, B200 and RTX PRO 6000."""
+
+builds, tried_torch = sys.argv[1] == "build", []
+sys.addaudithook(lambda event, given: event == "import" and given[0] == "torch" and tried_torch.append(given))
+cudnn = load_cudnn()
+cudnn.get_stream = lambda handle: 0  # A handle needs a GPU.
 
 
 def described(capability):
     """The form in which cuDNN takes a card for compiling ahead of time."""
-    processors, shared = {80: (108, 166912), 90: (132, 232448)}[capability]
+    processors, shared = CARDS[capability]
     sizes = {"deviceVer": 10 * capability, "multiProcessorCount": processors, "deviceName": "described"}
     sizes |= {"maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": shared, "warpSize": 32}
     sizes |= {"maxGridSize": [2**31 - 1, 65535, 65535], "maxBlockSize": [1024, 1024, 64], "maxCtasPerSM": 32}
@@ -38,20 +43,24 @@ def frontend(capability):
     return SimpleNamespace(**vars(cudnn) | {"pygraph": pygraph})
 
 
-def workspace(capability, precision, heads, *sizes):
-    shape, needs = Shape(PRECISIONS[precision], Heads(*heads), *sizes), [0]
+def check_call(graph):
+    """What `run` hands to the frontend's compiled half names exactly the tensors that the graph needs."""
+    compiled, sent = graph._graph._lowered_graph, []
+    graph._graph._lowered_graph = SimpleNamespace(_execute_plan_at_index=lambda *given: sent.extend(given))
+    graph.run({name: 256 for name in graph._uids if name in TENSORS}, 512)
+    compiled._prepare_variant_pack_template()
+    assert sorted(sent[0]) == compiled._get_variant_pack_uids_sorted() and sent[1] == 512
+
+
+def workspace(capability, precision, heads, **sizes):
+    shape, needs = Shape(PRECISIONS[precision], Heads(*heads), **sizes), [0]
     for backward in (False, True):
         graph = Graph(frontend(capability), 1, shape, dict.fromkeys((*OFFSET_TABLES, "lengths"), 0), backward)
         if builds:
             needs.append(graph.build())
-            assert set(graph._graph._get_variant_pack_uids_sorted()) == set(graph._uids.values())
+            check_call(graph)
     return max(needs)
 
 
-sent = []
-cudnn.pygraph.execute(SimpleNamespace(_execute=lambda *given: sent.extend(given)), {1: 256}, 512, handle=7)
-assert sent[:3] == [{1: 256}, 512, 7], "execute no longer takes plain addresses"
-assert all(
-    map(callable, (cudnn.backend_version, cudnn.create_handle, cudnn._pybind_module._set_dlhandle_cudnn))
-)
-print(json.dumps([workspace(*case) for case in json.loads(sys.argv[2])]))
+print(json.dumps([workspace(**case) for case in json.loads(sys.argv[2])]))
+assert not tried_torch, "the frontend imports PyTorch"

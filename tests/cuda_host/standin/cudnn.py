@@ -18,11 +18,12 @@ _TYPES = dict(
     zip(list(data_type)[1:], (np.float16, ml_dtypes.bfloat16, np.float32, np.int32, np.int64), strict=True)
 )
 _STAGES = ("validate", "build_operation_graph", "create_execution_plans", "check_support", "build_plans")
+__version__ = "1.27.0"
 _pybind_module = SimpleNamespace(_set_dlhandle_cudnn=int)
 
 
 def backend_version():
-    return int(os.environ.get("STANDIN_CUDNN", 91900))
+    return int(os.environ.get("STANDIN_CUDNN", 92900))
 
 
 def create_handle():
@@ -82,6 +83,8 @@ class pygraph:
     def sdpa_backward(self, q, k, v, o, dO, stats, **options):
         if card.capability() // 10 in (8, 12):
             assert not stats.ragged_offset and not options["use_deterministic_algorithm"]
+        if card.capability() // 10 == 12:
+            assert all(each.stride[2] == each.dim[1] * each.dim[3] for each in (q, k, v))
         return self._node([q, k, v, o, dO, stats], 3, options)
 
     def __getattr__(self, name):
@@ -115,6 +118,7 @@ class pygraph:
             room.fill(0xFF)
             lengths = self._options["seq_len_q"]._whole(addresses).tolist()
             assert lengths == self._options["seq_len_kv"]._whole(addresses).tolist()
+            assert all(lengths) or backend_version() >= 92500, "an empty slot"
             assert sum(lengths) <= (self._options.get("max_total_seq_len_q") or math.inf)
             for index, length in enumerate(lengths):
                 if length:

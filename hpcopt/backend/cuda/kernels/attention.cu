@@ -28,6 +28,16 @@ KERNEL join_heads(const T* q, const T* k, const T* v, T* qkv, i64 dim, i64 queri
   copy_row(v, qkv + (queries + kv) * dim, kv * dim, stride);
 }
 
+KERNEL split_heads(T* q, T* k, T* v, const T* qkv, i64 dim, i64 queries, i64 kv) {
+  const i64 token = blockIdx.x, wide = queries * dim, narrow = kv * dim;
+  const T* row = qkv + token * (wide + 2 * narrow);
+  ACROSS_ROW(c, wide, V) store(q + token * wide + c, load<V>(row + c));
+  ACROSS_ROW(c, narrow, V) {
+    store(k + token * narrow + c, load<V>(row + wide + c));
+    store(v + token * narrow + c, load<V>(row + wide + narrow + c));
+  }
+}
+
 // The scores of a tile are [kv, count * group, pitch]: `count` tokens from `first` on, against the keys from
 // `first_key` on. A tile may span examples. Each warp takes one row.
 struct TileRow {
