@@ -10,6 +10,7 @@ import pytest
 
 from hpcopt.backend.cuda import nccl
 from hpcopt.backend.cuda.backend import CudaBackend
+from hpcopt.backend.reference import ReferenceOps
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
 from hpcopt.config.settings import Settings
@@ -73,11 +74,39 @@ def test_memory_is_judged_with_what_nccl_takes_and_communicators_are_destroyed()
     from tests.cuda_host import rig
 
     # One kind of call in the tp group and five among the replicas leave under 256 MiB of 2 GiB.
-    env = rig.environment(gpus=4, nccl_bytes=310 << 20)
-    assert (
-        rig.python("-m", "mpi4py", "-m", "tests.cuda_host.test_nccl", ranks=4, env=env).count("passed") == 4
-    )
+    words = "-m", "mpi4py", "-m", "tests.cuda_host.test_nccl", "_start_and_close"
+    assert rig.python(*words, ranks=4, env=rig.environment(gpus=4, nccl_bytes=310 << 20)).count("passed") == 4
+
+
+def _carriers():
+    world, windows = Group.world(), "MPI windows through pinned host memory"
+    backend = CudaBackend(world.rank)
+    backend.ops = ReferenceOps(sys.modules["cupy"])
+    for values, carriers, description in [
+        ({"strategy": "async"}, {"centre": "MPI windows"}, windows),
+        (
+            {"strategy": "async", "tp": 2},
+            {"tp": "NCCL", "centre": "MPI windows"},
+            f"NCCL; the centre in {windows}",
+        ),
+        ({"strategy": "diloco", "pp": 2}, {"pipeline": "NCCL", "centre": "NCCL"}, "NCCL"),
+        ({"transport": "mpi"}, {"gradients": "MPI"}, "MPI through pinned host memory (--transport mpi)"),
+    ]:
+        part = part_of("tiny", 4, world.rank, seq_len=8, **values)
+        arrays = Memory(part.job, declare(part), backend).arrays
+        transports = connect(Ranks.arrange(world, world, part.job.grid), backend, part.job.settings, arrays)
+        assert (transports.carriers, transports.description) == (carriers, description)
+        assert isinstance(transports.dp, nccl.NcclTransport) == (carriers.get("centre") == "NCCL")
+        transports.close()
+    sys.stdout.write("passed\n")
+
+
+def test_the_summary_names_what_carries_what():
+    from tests.cuda_host import rig
+
+    words = "-m", "mpi4py", "-m", "tests.cuda_host.test_nccl", "_carriers"
+    assert rig.python(*words, ranks=4, env=rig.environment(gpus=4)).count("passed") == 4
 
 
 if __name__ == "__main__":
-    _start_and_close()
+    globals()[sys.argv[1]]()
