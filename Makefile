@@ -12,13 +12,23 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 GPU_EXTRA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda13" : ",cuda12" }')
 
-.PHONY: train test lint test-parity test-install bench clean
+# The folders that are left out have targets of their own.
+PYTEST = $(PY) -m pytest tests $(addprefix --ignore tests/,mpi parity cuda_host install slurm)
+MPI_PYTEST = timeout --foreground --kill-after=5 300 mpirun -n 4 python -m pytest --with-mpi tests/mpi </dev/null
+
+.PHONY: train test test-mpi test-long lint test-parity test-install bench clean
 
 train: $(ENV)
 	mpirun -n $(RANKS) python -m hpcopt.train --tp 2 --strategy easgd $(FLAGS)
 
-test: $(TEST_ENV)
-	$(PY) -m pytest tests --ignore tests/parity --ignore tests/cuda_host --ignore tests/install --ignore tests/slurm
+test: test-mpi
+	$(PYTEST) -m 'not long' $(FLAGS)
+
+test-mpi: $(TEST_ENV)
+	$(MPI_PYTEST)
+
+test-long: $(TEST_ENV)
+	$(PYTEST) -m long $(FLAGS)
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .
@@ -50,4 +60,5 @@ clean:
 	rm -rf .venv .venv-*
 
 include cuda.mk
+-include gpu.mk
 -include cluster.mk

@@ -1,16 +1,18 @@
 OPENMPI_ENV := .venv-openmpi
 CONDA = $(shell command -v micromamba || command -v mamba || command -v conda)
 
-OPENMPI_TESTS := tests/openmpi tests/hdf5 tests/comm tests/store/test_checkpoint.py tests/training/test_resume.py \
+OPENMPI_TESTS := tests/openmpi tests/hdf5 tests/store/test_checkpoint.py tests/training/test_resume.py \
 	tests/training/test_stopping.py tests/training/test_failures.py tests/training/test_launch.py tests/cli/test_doctor.py \
 	tests/strategy/test_free_running.py
+OPENMPI_OPTIONS := OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_ALLOW_RUN_AS_ROOT=1 \
+	OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
 
 .PHONY: test-openmpi test-slurm
 
 # The other HDF5 route, for checkpoints that cross, comes from .venv.
 test-openmpi: $(OPENMPI_ENV)/.installed $(ENV)
-	OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm \
-		$(OPENMPI_ENV)/bin/python -m pytest $(OPENMPI_TESTS) $(FLAGS)
+	$(OPENMPI_OPTIONS) PATH="$(CURDIR)/$(OPENMPI_ENV)/bin:$$PATH" $(MPI_PYTEST)
+	$(OPENMPI_OPTIONS) $(OPENMPI_ENV)/bin/python -m pytest $(OPENMPI_TESTS) $(FLAGS)
 
 test-slurm: $(TEST_ENV)
 	$(PY) -m pytest tests/slurm $(FLAGS)

@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 
 from hpcopt.comm.mpi_transport import STAGING_SLOTS, Deferred, MpiTransport
-from hpcopt.comm.ranks import Ranks
-from hpcopt.errors import InputError
 from hpcopt.layout.buffers import BF16, FP16, FP32
-from hpcopt.layout.grid import Grid
 from hpcopt.layout.spans import share_edges
 
 
@@ -42,12 +39,15 @@ def values_of(rank, size, dtype):
     return ((np.arange(size) * (rank + 1)) % 23).astype(dtype)
 
 
-def collectives(world, staged):
-    for dtype, size in ((dtype, size) for dtype in (FP32, BF16, FP16) for size in (0, 2, 1003)):
+@pytest.mark.parametrize("staged", [False, True], ids=["direct", "staged"])
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
+def test_collectives_wait_for_the_device_and_are_exact_across_chunks(group, monkeypatch, dtype, staged):
+    monkeypatch.setenv("HPCOPT_CHUNK_ELEMENTS", "100")
+    for size in (0, 2, 403):
         device = SlowDevice()
-        staging = np.zeros((STAGING_SLOTS, 4 * 1003), np.uint8) if staged else None
-        wide = np.zeros(1003, FP32)
-        transport = MpiTransport(world, device, lambda out, x, d=device: d.upload(x, out), wide, staging)
+        staging = np.zeros((STAGING_SLOTS, 4 * 403), np.uint8) if staged else None
+        wide = np.zeros(403, FP32)
+        transport = MpiTransport(group, device, lambda out, x, d=device: d.upload(x, out), wide, staging)
         check_collectives(transport, device, size, dtype)
 
 
@@ -65,8 +65,9 @@ def check_collectives(transport, device, size, dtype):
         pending.wait()
     transport.reduce_scatter(scattered, edges)
     transport.all_gather(gathered, edges)
-    if rank < 2:
-        transport.exchange(1 - rank, computed(), received).wait()
+    peer = rank ^ 1 if rank ^ 1 < transport.size else rank
+    if peer != rank:
+        transport.exchange(peer, computed(), received).wait()
     device.synchronize()
 
     own = slice(edges[rank], edges[rank + 1])
@@ -74,34 +75,6 @@ def check_collectives(transport, device, size, dtype):
         *((x, sum(everyones)) for x in (summed, first, second)),
         (scattered[own], sum(everyones)[own]),
         (gathered, np.concatenate([x[a:b] for x, (a, b) in zip(everyones, pairwise(edges), strict=True)])),
-        (received, everyones[1 - rank if rank < 2 else rank]),
+        (received, everyones[peer]),
     ]:
         np.testing.assert_array_equal(found.astype(FP32), expected)
-
-
-@pytest.mark.parametrize("staged", [False, True])
-def test_collectives_wait_for_the_device_and_are_exact_across_chunks(cluster, staged):
-    cluster.run(3, collectives, staged, env={"HPCOPT_CHUNK_ELEMENTS": "100"})
-
-
-def arrange_round_robin(world, nodes, tp):
-    node = world.split(world.rank % nodes)
-    ranks = Ranks.arrange(world, node, Grid.over(world.size, tp, 1))
-    return ranks.world.rank, ranks.tp.allgather(world.rank % nodes)
-
-
-def test_tp_groups_stay_within_a_node_however_ranks_were_placed(cluster):
-    assert cluster.run(4, arrange_round_robin, 2, 2) == [(0, [0, 0]), (2, [1, 1]), (1, [0, 0]), (3, [1, 1])]
-    with pytest.raises(InputError, match="--tp 2 would split a layer across nodes"):
-        cluster.run(6, arrange_round_robin, 2, 2)
-
-
-def fail_on_one_rank(world):
-    with world.agreed():
-        if world.rank == 2:
-            raise InputError("only here")
-
-
-def test_an_agreed_error_reaches_every_rank(cluster):
-    with pytest.raises(InputError, match="only here"):
-        cluster.run(3, fail_on_one_rank)

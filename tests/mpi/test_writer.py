@@ -35,37 +35,42 @@ def assert_whole(path):
         np.testing.assert_array_equal(file["note"][()], NOTE)
 
 
-@pytest.mark.parametrize(("ranks", "writers"), [(1, 1), (3, 3), (4, 1), (5, 4)])
-def test_ranks_write_their_boxes_and_some_have_none(cluster, tmp_path, ranks, writers):
-    cluster.run(ranks, write, tmp_path / "out.h5", writers)
-    assert_whole(tmp_path / "out.h5")
+@pytest.mark.parametrize("writers", [1, 3, 4])
+def test_ranks_write_their_boxes_and_some_have_none(world, mpi_tmp_path, writers):
+    write(world, mpi_tmp_path / "out.h5", writers)
+    assert_whole(mpi_tmp_path / "out.h5")
 
 
-def test_one_process_writes_without_mpi(tmp_path):
+def test_groups_write_their_own_files_side_by_side(group, tmp_path):
+    path = group.bcast(tmp_path) / "out.h5"
+    write(group, path, group.size)
+    assert_whole(path)
+
+
+def test_one_process_writes_without_a_group(tmp_path):
     write(None, tmp_path / "out.h5", 1)
     assert_whole(tmp_path / "out.h5")
 
 
-def test_an_awkward_name_and_the_remains_of_a_killed_job(cluster, tmp_path):
-    path = tmp_path / "run: 12:00 größe.h5"
-    path.with_name(path.name + ".partial").write_bytes(b"x" * 200_000)
-    cluster.run(2, write, path, 2)
+def test_an_awkward_name_and_the_remains_of_a_killed_job(world, mpi_tmp_path):
+    path = mpi_tmp_path / "run: 12:00 größe.h5"
+    world.once(lambda: path.with_name(path.name + ".partial").write_bytes(b"x" * 200_000))
+    write(world, path, world.size)
     assert_whole(path)
-
-
-def write_with_little_room(world, path, rank, room):
-    with files_limited_to(room if world.rank == rank else None):
-        write(world, path, world.size)
 
 
 @pytest.mark.parametrize(
     ("rank", "room"),
-    [(0, 10), (0, 30_000), (1, 40_000), (0, 80_000)],
+    [(0, 10), (0, 30_000), (3, 50_000), (0, 80_000)],
     ids=["header", "layout", "another rank's box", "annotation"],
 )
-def test_a_failed_write_is_one_error_and_leaves_the_earlier_file(cluster, tmp_path, rank, room):
-    path = tmp_path / "out.h5"
-    write(None, path, 1)
-    with pytest.raises(HpcoptError, match=r"Could not write .*out\.h5: .*Free some space"):
-        cluster.run(2, write_with_little_room, path, rank, room)
+def test_a_failed_write_is_one_error_and_leaves_the_earlier_file(world, mpi_tmp_path, rank, room):
+    path = mpi_tmp_path / "out.h5"
+    world.once(lambda: write(None, path, 1))
+    with (
+        pytest.raises(HpcoptError, match=r"Could not write .*out\.h5: .*Free some space") as caught,
+        files_limited_to(room if world.rank == rank else None),
+    ):
+        write(world, path, world.size)
+    assert world.allgather(str(caught.value)) == [str(caught.value)] * world.size
     assert_whole(path)
