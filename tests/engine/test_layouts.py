@@ -80,16 +80,33 @@ def random_layout(draw):
     }
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_layouts_and_a_move_between_them_give_one_ranks_curve(train, seed):
+def seeds(quick, count):
+    return [pytest.param(seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(count)]
+
+
+def alone_and_moved(train, seed, **values):
+    """One rank's run, and the same run begun on one random layout and ended on another."""
     draw = random.Random(seed)
-    model = random_model(draw, train)
-    alone = train(**model)
+    model = random_model(draw, train) | values
     ranks, layout = random_layout(draw)
     first = train(ranks, env=SMALL_CHUNKS if seed % 3 == 0 else None, stop_after=5, **model, **layout)
     ranks, layout = random_layout(draw)
-    run = train(ranks, output_dir=first.folder, resume="auto", **model, **layout)
-    assert_same_curve(run, alone)
+    return train(**model), train(ranks, output_dir=first.folder, resume="auto", **model, **layout)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 24))
+def test_random_layouts_and_a_move_between_them_give_one_ranks_curve(train, seed):
+    alone, moved = alone_and_moved(train, seed)
+    assert_same_curve(moved, alone)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 12))
+def test_random_layouts_give_one_ranks_curve_in_bf16(train, seed):
+    alone, moved = alone_and_moved(train, 100 + seed, precision="bf16")
+    assert moved.summary["settings"]["precision"] == "bf16"
+    # bf16 keeps 8 bits, and ranks round their partial sums. A mean loss averages much of that away.
+    assert_same_curve(moved, alone, 2**-6)
+    np.testing.assert_allclose(moved.column("loss"), alone.column("loss"), rtol=2**-9)
 
 
 def test_ten_layers_over_three_stages(train):
