@@ -1,0 +1,1 @@
+"""Faults at random moments of a run, each followed by the same command again."""
