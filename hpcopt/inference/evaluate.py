@@ -13,6 +13,7 @@ from hpcopt.errors import HpcoptError
 from hpcopt.inference.held_out import open_held_out
 from hpcopt.inference.loaded import MACHINE_SETTINGS, Loaded, load, open_on_ranks, sized
 from hpcopt.layout.spans import cut, share
+from hpcopt.model.head import cross_entropy
 from hpcopt.model.micro_batch import BatchLoader, MicroBatch
 from hpcopt.model.stage import Stage
 from hpcopt.system.console import Display, progress_bar
@@ -37,7 +38,8 @@ class Score:
 def _sums(loaded: Loaded, sequences: TokenSequences, progress: Callable[[int, int], None]) -> list[float]:
     """The loss, the targets and the tokens of the whole job."""
     part, backend, arrays, links = loaded.part, loaded.backend, loaded.memory.arrays, loaded.transports
-    stage, loader = Stage(part, backend, links.tp, loaded.weights, arrays), BatchLoader(part, backend, arrays)
+    stage = Stage(part, backend, links.tp, loaded.weights, arrays, cross_entropy)
+    loader = BatchLoader(part, backend, arrays)
     mine = share(len(sequences), part.job.grid.dp, part.position.replica)
     counts = [0, 0]
 

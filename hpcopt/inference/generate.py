@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +11,10 @@ from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.inference.loaded import Warn, declare_inference, load, sized
+from hpcopt.inference.loaded import Warn, load, sized
 from hpcopt.inference.sampling import Sampling
-from hpcopt.layout.buffers import Buffer
-from hpcopt.layout.job import Part
 from hpcopt.model.decode import Decoder, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
-
-_FOR_LOSS = ("head.", "model.segment_inputs", "model.d_stream")
 
 NextLogits = Callable[[Sequence[int]], NDArray[np.float32]]
 """Takes the prompt, and after that one token at a time."""
@@ -50,11 +47,7 @@ def decoding(
     model: TrainedModel, asked: Settings, prompt_tokens: int, positions: int, world: Group, warn: Warn
 ) -> Iterator[NextLogits]:
     """Collective."""
-
-    def buffers(part: Part) -> list[Buffer]:
-        shared = [buffer for buffer in declare_inference(part) if not buffer.name.startswith(_FOR_LOSS)]
-        return shared + declare_decoding(part, positions)
-
+    buffers = partial(declare_decoding, positions=positions)
     with load(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as loaded:
         decoder = Decoder(
             loaded.part, loaded.backend, loaded.transports.tp, loaded.weights, loaded.memory.arrays

@@ -19,12 +19,13 @@ from hpcopt.layout.buffers import Buffer, arrange, format_bytes
 from hpcopt.layout.defaults import make_job
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.tensors import ROLES
+from hpcopt.model.buffers import declare_model
 from hpcopt.model.weights import Weights
 from hpcopt.store.trained_model import TrainedModel, open_model
 
 MACHINE_SETTINGS = ("device", "precision", "threads", "tp", "tp_uneven")
 _FOR_TRAINING = ("gradients", "optimizer", "strategy")
-_FOR_BACKWARD = ("model.d_narrow", "comm.copies", "comm.staging.dp", "comm.staging.ends")
+_FOR_GRADIENTS = ("comm.copies", "comm.staging.dp", "comm.staging.ends")
 
 Warn = Callable[[str], None]
 
@@ -48,8 +49,10 @@ def open_on_ranks(name: str, base: str | None, world: Group) -> Iterator[Trained
         yield opened[0]
 
 
-def declare_inference(part: Part) -> list[Buffer]:
-    return [b for b in declare(part) if b.category not in _FOR_TRAINING and b.name not in _FOR_BACKWARD]
+def _beside_model(part: Part) -> list[Buffer]:
+    model = declare_model(part)
+    kept = (b for b in declare(part) if b.category not in _FOR_TRAINING and b.name not in _FOR_GRADIENTS)
+    return [buffer for buffer in kept if buffer not in model]
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,7 @@ def _job(model: TrainedModel, settings: Settings, ranks: int) -> Job:
     """Adapters stay apart from their base, so that they are as exact, and NF4 as small, as in training."""
     job, own = make_job(model.spec, settings, ranks), model.settings
     adapters = {name: getattr(own, name) for name in ("method", "lora_rank", "lora_alpha", "lora_targets")}
-    # Under recomputation all layers share one set of activations.
-    return replace(job, settings=replace(job.settings, recompute=1, **adapters))
+    return replace(job, settings=replace(job.settings, **adapters))
 
 
 def _allocate(job: Job, buffers: Sequence[Buffer], backend: Backend) -> Memory:
@@ -101,9 +103,9 @@ def load(
     settings: Settings,
     world: Group,
     warn: Warn,
-    buffers: Callable[[Part], list[Buffer]] = declare_inference,
+    buffers: Callable[[Part], list[Buffer]] = lambda part: declare_model(part, backward=False),
 ) -> Iterator[Loaded]:
-    """Collective. `settings` gives the machine, the layout and the size of a batch."""
+    """Collective. `settings` gives the machine, the layout and the size of a batch, and `buffers` the model's."""
     node = world.split_by_node()
     backend, settings, _ = open_device(settings, world, node)
     with world.agreed():
@@ -111,7 +113,7 @@ def load(
     ranks = Ranks.arrange(world, node, job.grid)
     part = Part(job, ranks.position)
     with world.agreed():
-        memory = _allocate(job, buffers(part), backend)
+        memory = _allocate(job, _beside_model(part) + buffers(part), backend)
     start_backend(backend, part, memory, world, node, warn)
     node.free()
     state = State(part, memory, backend)

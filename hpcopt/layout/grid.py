@@ -5,8 +5,9 @@ from functools import cache
 from itertools import accumulate, pairwise
 
 from hpcopt.errors import InputError
-from hpcopt.layout.spans import Span, share
+from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import ModelSpec
+from hpcopt.layout.spec import Shard as Shard
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,6 @@ class Grid:
         return (position.replica * self.pp + position.stage) * self.tp + position.shard
 
 
-@dataclass(frozen=True)
-class Shard:
-    """One rank's share of every layer."""
-
-    query_heads: Span
-    kv_heads: Span
-    intermediate: Span
-    vocab: Span
-
-    @classmethod
-    def of(cls, spec: ModelSpec, tp: int, index: int) -> "Shard":
-        kv_heads = share(spec.kv_heads, tp, index)
-        query_heads = kv_heads.scaled(spec.heads // spec.kv_heads)
-        # Tensor cores and vector loads want rows of logits in multiples of eight.
-        unit = 8 if spec.vocab >= 8 * tp else 1
-        vocab = share(-(-spec.vocab // unit), tp, index).scaled(unit).overlap(Span(0, spec.vocab))
-        return cls(query_heads, kv_heads, share(spec.intermediate, tp, index), vocab)
-
-
 def tp_sizes(spec: ModelSpec, uneven: bool = False) -> list[int]:
     sizes = range(1, min(spec.kv_heads, spec.intermediate, spec.vocab) + 1)
     return [tp for tp in sizes if uneven or not (spec.kv_heads % tp or spec.intermediate % tp)]
@@ -87,9 +69,9 @@ def check_grid(spec: ModelSpec, grid: Grid, uneven: bool) -> None:
 @cache
 def stage_layers(spec: ModelSpec, pp: int) -> tuple[Span, ...]:
     """Contiguous layers for each stage, levelled by parameters with the embedding and head counted in."""
-    loads = [1.0] * pp
-    loads[0] += spec.vocab * spec.hidden / spec.layer_parameters
-    loads[-1] += spec.vocab * spec.hidden / spec.layer_parameters
+    loads, table = [1.0] * pp, spec.vocab * spec.hidden / (spec.stack_parameters / spec.layers)
+    loads[0] += table
+    loads[-1] += table
     counts = [1] * pp
     for _ in range(spec.layers - pp):
         # Later stages hold fewer micro-batches at once, so they win a tie.

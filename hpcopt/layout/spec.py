@@ -1,48 +1,110 @@
-"""The shape of a dense decoder."""
+"""A model as the layout sees it: the sizes that ranks split, and modules that list their own tensors."""
 
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from hpcopt.layout.spans import Span, share
+from hpcopt.layout.tensors import Entry, Tuning
 
 
-@dataclass(frozen=True)
-class Rope:
-    theta: float = 10000.0
-    kind: str = "default"
-    """`default`, `linear` or `llama3`."""
-    factor: float = 1.0
-    low_freq_factor: float = 1.0
-    high_freq_factor: float = 4.0
-    original_positions: int = 0
+class EndSpec(Protocol):
+    """The embedding or the head."""
+
+    def tensors(self, shard: "Shard", tuning: Tuning) -> Iterable[Entry]: ...
+
+
+class LayerSpec(Protocol):
+    def tensors(self, shard: "Shard", tuning: Tuning, number: int) -> Iterable[Entry]: ...
+
+    @property
+    def windows(self) -> tuple[int, ...]: ...
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """The modules are the frozen dataclasses of `hpcopt.model`, as a family has arranged them."""
+
     family: str
     vocab: int
     hidden: int
     intermediate: int
-    layers: int
+    layers: int = field(init=False)
     heads: int
     kv_heads: int
     head_dim: int
     max_positions: int
-    norm_eps: float
-    rope: Rope
     tied: bool
-    qkv_bias: bool
-    qk_norm: bool
-    windows: tuple[int, ...]
-    """For each layer, how many tokens a query sees, itself included; 0 is all."""
     init_std: float
-    pad_token: int | None = None
+    pad_token: int | None
     """As in transformers, looking this token up gives its embedding no gradient."""
+    # The planner's caches hash a spec thousands of times.
+    embedding: EndSpec = field(hash=False)
+    head: EndSpec = field(hash=False)
+    stack: tuple[LayerSpec, ...] = field(hash=False)
 
-    @property
-    def layer_parameters(self) -> int:
-        qkv = (self.heads + 2 * self.kv_heads) * self.head_dim
-        matrices = self.hidden * (qkv + self.heads * self.head_dim + 3 * self.intermediate)
-        return matrices + 2 * self.hidden + qkv * self.qkv_bias + 2 * self.head_dim * self.qk_norm
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", len(self.stack))
 
-    @property
+    @cached_property
+    def kinds(self) -> Counter[LayerSpec]:
+        """How many layers there are of each kind."""
+        return Counter(self.stack)
+
+    @cached_property
+    def windows(self) -> tuple[int, ...]:
+        """For each attention, how many tokens a query sees, itself included; 0 is all."""
+        return tuple(window for layer in self.stack for window in layer.windows)
+
+    @cached_property
+    def stack_parameters(self) -> int:
+        whole = Shard.of(self, 1, 0)
+        return sum(count * _size(kind.tensors(whole, Tuning(), 0)) for kind, count in self.kinds.items())
+
+    @cached_property
     def parameters(self) -> int:
-        tables = self.vocab * self.hidden * (1 if self.tied else 2)
-        return self.layers * self.layer_parameters + tables + self.hidden
+        whole = Shard.of(self, 1, 0)
+        ends = [*self.embedding.tensors(whole, Tuning()), *self.head.tensors(whole, Tuning())]
+        return self.stack_parameters + _size(set(ends))
+
+    def differences(self, other: "ModelSpec") -> Iterator[tuple[str, Any, Any]]:
+        """Each field that differs, however deep it lies, with its value here and in `other`."""
+        return _differences("model", self, other)
+
+
+def _size(entries: Iterable[Entry]) -> int:
+    return sum(math.prod(tensor.shape) for entry in entries for tensor in entry.tensors)
+
+
+def _differences(name: str, left: Any, right: Any) -> Iterator[tuple[str, Any, Any]]:
+    if is_dataclass(left) and type(left) is type(right):
+        for inner in fields(left):
+            yield from _differences(inner.name, getattr(left, inner.name), getattr(right, inner.name))
+    elif type(left) is type(right) is tuple and len(left) == len(right):
+        for pair in zip(left, right, strict=True):
+            yield from _differences(name, *pair)
+    elif left != right:
+        yield name, left, right
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's share of every layer."""
+
+    spec: ModelSpec
+    query_heads: Span
+    kv_heads: Span
+    intermediate: Span
+    vocab: Span
+
+    @classmethod
+    def of(cls, spec: ModelSpec, tp: int, index: int) -> "Shard":
+        kv_heads = share(spec.kv_heads, tp, index)
+        query_heads = kv_heads.scaled(spec.heads // spec.kv_heads)
+        # Tensor cores and vector loads want rows of logits in multiples of eight.
+        unit = 8 if spec.vocab >= 8 * tp else 1
+        vocab = share(-(-spec.vocab // unit), tp, index).scaled(unit).overlap(Span(0, spec.vocab))
+        return cls(spec, query_heads, kv_heads, share(spec.intermediate, tp, index), vocab)

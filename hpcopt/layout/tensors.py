@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from hpcopt.config.settings import Settings
 from hpcopt.layout.nf4 import Nf4Layout
 from hpcopt.layout.spans import Box, Span, box_shape, merge
 
@@ -16,6 +17,25 @@ Role = Literal["trained", "frozen", "nf4"]
 ROLES: tuple[Role, ...] = ("trained", "frozen", "nf4")
 Rule = Literal["column", "row", "vocabulary", "replicated"]
 Init = Literal["normal", "ones", "zeros", "uniform"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Which weights are trained."""
+
+    method: str = "full"
+    rank: int = 0
+    targets: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Tuning":
+        if settings.method == "full":
+            return cls()
+        return cls(settings.method, settings.lora_rank, settings.adapted)
+
+    @cached_property
+    def base_role(self) -> Role:
+        return "trained" if self.method == "full" else "frozen"
 
 
 @dataclass(frozen=True)
@@ -55,6 +75,33 @@ class Tensor:
             start += count
 
 
+def _stacked(tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+    rows = sum([stop - start for tensor in tensors for start, stop in tensor.box[:1]])
+    return (rows, *[stop - start for start, stop in tensors[0].box[1:]])
+
+
+class Entry(NamedTuple):
+    """A block as a module lists it, before it has a place."""
+
+    key: str
+    """By which the module asks for it within its unit."""
+    tensors: tuple[Tensor, ...]
+    rule: Rule
+    role: Role
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _stacked(self.tensors)
+
+    @property
+    def size(self) -> int:
+        """In the flat state of its role."""
+        shape = _stacked(self.tensors)
+        return (
+            Nf4Layout(shape[0], self.tensors[0].box[1]).codes.stop if self.role == "nf4" else math.prod(shape)
+        )
+
+
 @dataclass(frozen=True)
 class Block:
     """Tensors stacked along their first axis and used as one array, such as q, k and v."""
@@ -71,7 +118,7 @@ class Block:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
-        return (sum(tensor.box[0].size for tensor in self.tensors), *box_shape(self.tensors[0].box[1:]))
+        return _stacked(self.tensors)
 
     @property
     def decays(self) -> bool:

@@ -1,22 +1,28 @@
-"""The activations and scratch memory of the model, as declarations."""
+"""Turns what the modules need into declared buffers."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from math import prod
+from typing import cast
 
 from hpcopt.backend.ops import Heads
-from hpcopt.layout.buffers import FP32, Buffer, DType
+from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.job import Part
-from hpcopt.layout.sharding import LINEARS
-
-# Enough rows that the head's matmuls run at full rate, and no more.
-_LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 29}
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Tuning
+from hpcopt.model.attention import held_heads
+from hpcopt.model.counts import Kept
+from hpcopt.model.head import Head
+from hpcopt.model.head import logit_rows as logit_rows
+from hpcopt.model.layer import Layer
+from hpcopt.model.rope import Rope
+from hpcopt.model.stream import most_rows as most_rows
 
 
 def heads_of(part: Part) -> Heads:
-    return Heads(part.shard.query_heads.size, part.shard.kv_heads.size, part.job.spec.head_dim)
-
-
-def most_rows(part: Part) -> int:
-    """Of the residual stream; the same on every rank of a TP group."""
-    job = part.job
-    return -(-job.micro_tokens // job.grid.tp) if job.settings.sequence_parallel else job.micro_tokens
+    return held_heads(part.shard)
 
 
 def segment_length(part: Part) -> int:
@@ -24,90 +30,70 @@ def segment_length(part: Part) -> int:
     return min(part.job.settings.recompute or len(part.table.layers), len(part.table.layers))
 
 
-def logit_rows(part: Part) -> int:
-    job = part.job
-    most = max(1, _LOGITS_AT_ONCE[job.settings.device] // -(-job.spec.vocab // job.grid.tp))
-    chunks = -(-job.micro_tokens // most)
-    return -(-job.micro_tokens // chunks)
+@dataclass(frozen=True)
+class StackNeeds:
+    """Enough for a layer of any of the model's kinds."""
+
+    records: dict[str, Kept]
+    """By buffer."""
+    places: dict[Layer, list[dict[str, str]]]
+    """For each branch, the buffer of each thing that it keeps."""
+    scratch: Counter[str]
+    widened: int
+    ropes: tuple[Rope, ...]
 
 
-def _recorded(part: Part) -> dict[str, tuple[tuple[int, int] | tuple[int], DType]]:
-    """What a layer's forward keeps for its backward. Norm and SwiGLU outputs are cheaper to redo."""
-    job, heads = part.job, heads_of(part)
-    tokens, rows, dtype = job.micro_tokens, most_rows(part), job.dtype
-    fields: dict[str, tuple[tuple[int, int] | tuple[int], DType]] = {
-        "input": ((rows, job.spec.hidden), dtype),
-        "input_rstd": ((rows,), FP32),
-        "qkv": ((tokens, heads.width), dtype),
-        "attended": ((tokens, heads.query_width), dtype),
-        "lse": ((tokens, heads.queries), FP32),
-        "middle": ((rows, job.spec.hidden), dtype),
-        "middle_rstd": ((rows,), FP32),
-        "gate_up": ((tokens, 2 * part.shard.intermediate.size), dtype),
-    }
-    if job.spec.qk_norm:
-        fields["raw_heads"] = ((tokens, heads.rotated_width), dtype)
-        fields["head_rstd"] = ((tokens, heads.queries + heads.kv), FP32)
-    for key, width in _adapter_widths(part).items():
-        fields[f"{key}_narrow"] = ((tokens, width), dtype)
-    return fields
+def _place(name: str, kept: Kept, records: dict[str, Kept], taken: set[str]) -> str:
+    """Layers share the buffer of one name and shape; the branches of a layer cannot."""
+    if f"record.{name}" in taken:
+        name = name.replace("input", "middle")
+    buffers = (f"record.{name}{number or ''}" for number in count())
+    free = next(
+        buffer for buffer in buffers if buffer not in taken and records.setdefault(buffer, kept) == kept
+    )
+    taken.add(free)
+    return free
 
 
-def _adapter_widths(part: Part) -> dict[str, int]:
-    blocks = next(iter(part.table.layers.values())).blocks
-    return {key: blocks[f"{key}.lora_A"].shape[0] for key in LINEARS if f"{key}.lora_A" in blocks}
+@lru_cache(maxsize=256)
+def stack_needs(shard: Shard, tuning: Tuning) -> StackNeeds:
+    layers, places = cast(Counter[Layer], shard.spec.kinds), {}
+    records: dict[str, Kept] = {}
+    scratch: Counter[str] = Counter()
+    for layer in layers:
+        branches, taken = layer.needs(shard, tuning), set[str]()
+        places[layer] = [{n: _place(n, kept, records, taken) for n, kept in b.kept.items()} for b in branches]
+        for branch in branches:
+            scratch |= Counter(branch.scratch)
+    entries = [entry for layer in layers for entry in layer.tensors(shard, tuning, 0)]
+    widened = max((prod(entry.shape) for entry in entries if entry.role == "nf4"), default=0)
+    ropes = dict.fromkeys(attention.rope for layer in layers for attention in layer.attentions)
+    return StackNeeds(records, places, scratch, widened, tuple(ropes))
 
 
-def _activations(part: Part) -> list[Buffer]:
-    job, length = part.job, segment_length(part)
-    records = length if job.settings.recompute else length * part.slots
-    buffers = [
-        Buffer(f"record.{name}", (records, *shape), dtype, "activations")
-        for name, (shape, dtype) in _recorded(part).items()
-    ]
-    if job.settings.recompute:
-        segments = -(-len(part.table.layers) // length)
-        shape = (part.slots, segments, most_rows(part), job.spec.hidden)
-        buffers.append(Buffer("model.segment_inputs", shape, job.dtype, "activations"))
-    return buffers
-
-
-def _layer_scratch(part: Part) -> list[Buffer]:
-    job, heads, inner = part.job, heads_of(part), part.shard.intermediate.size
-    tokens, hidden = job.micro_tokens, job.spec.hidden
-    sizes = {"model.inner": tokens * max(inner, heads.query_width + heads.width)}
-    if widths := _adapter_widths(part):
-        sizes["model.d_narrow"] = tokens * max(widths.values())
-        if job.settings.lora_dropout:
-            inputs = {"qkv": hidden, "o": heads.query_width, "gate_up": hidden, "down": inner}
-            sizes["model.dropped"] = tokens * max(inputs[key] for key in widths)
-    if job.settings.method == "qlora":
-        sizes["model.widened"] = hidden * max(heads.width, 2 * inner)
-    return [Buffer(name, (size,), job.dtype, "scratch", phase="layer") for name, size in sizes.items()]
-
-
-def _head_scratch(part: Part) -> list[Buffer]:
-    job, rows = part.job, logit_rows(part)
-    shapes: dict[str, tuple[tuple[int, ...], DType]] = {
-        "head.input": ((most_rows(part), job.spec.hidden), job.dtype),
-        "head.rstd": ((most_rows(part),), FP32),
-        "head.picked": ((job.micro_tokens, job.spec.hidden), job.dtype),
-        "head.logits": ((rows, part.shard.vocab.size), job.dtype),
-        "head.stats": ((job.grid.tp * rows * 2,), FP32),
-    }
-    return [
-        Buffer(name, shape, dtype, "activations", phase="head") for name, (shape, dtype) in shapes.items()
+def declare_stack(part: Part, backward: bool, positions: int) -> list[Buffer]:
+    """All but the head's. Without `backward`, the layers share one record."""
+    job, settings, needs = part.job, part.job.settings, stack_needs(part.shard, Tuning.of(part.job.settings))
+    tokens, rows, dtype, length = job.micro_tokens, most_rows(part), job.dtype, segment_length(part)
+    records = (length if settings.recompute else length * part.slots) if backward else 1
+    buffers = [Buffer("model.rope", (len(needs.ropes) * positions, job.spec.head_dim), FP32, "scratch")]
+    for name in ("model.stream", "model.d_stream")[: 1 + backward]:
+        buffers.append(Buffer(name, (tokens, job.spec.hidden), dtype, "scratch"))
+    for name, kept in needs.records.items():
+        shape = (records, rows if kept.own_rows else tokens, *kept.row)
+        buffers.append(Buffer(name, shape, FP32 if kept.fp32 else dtype, "activations"))
+    if backward and settings.recompute:
+        shape = (part.slots, -(-len(part.table.layers) // length), rows, job.spec.hidden)
+        buffers.append(Buffer("model.segment_inputs", shape, dtype, "activations"))
+    sizes = {name: tokens * width for name, width in needs.scratch.items()} | {"model.widened": needs.widened}
+    used = {"model.d_narrow": backward, "model.dropped": backward and settings.lora_dropout}
+    return buffers + [
+        Buffer(name, (size,), dtype, "scratch", phase="layer")
+        for name, size in sizes.items()
+        if size and used.get(name, True)
     ]
 
 
-def declare_model(part: Part) -> list[Buffer]:
-    job = part.job
-    stream = (job.micro_tokens, job.spec.hidden)
-    return [
-        Buffer("model.rope", (job.settings.seq_len, job.spec.head_dim), FP32, "scratch"),
-        Buffer("model.stream", stream, job.dtype, "scratch"),
-        Buffer("model.d_stream", stream, job.dtype, "scratch"),
-        *_activations(part),
-        *_layer_scratch(part),
-        *(_head_scratch(part) if part.table.head else []),
-    ]
+def declare_model(part: Part, backward: bool = True) -> list[Buffer]:
+    head = cast(Head, part.job.spec.head).buffers(part) if part.table.head else []
+    return declare_stack(part, backward, part.job.settings.seq_len) + head

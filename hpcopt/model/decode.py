@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
@@ -13,11 +12,9 @@ from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.buffers import FP32, FP64, INT32, Buffer, DType
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import Span
-from hpcopt.model.buffers import heads_of
-from hpcopt.model.layer import Layer, Record
-from hpcopt.model.micro_batch import BatchLoader, MicroBatch
-from hpcopt.model.rope import rope_table
-from hpcopt.model.stream import Stream
+from hpcopt.model.buffers import declare_stack, heads_of
+from hpcopt.model.micro_batch import BatchLoader
+from hpcopt.model.stage import Stage
 from hpcopt.model.weights import Weights, carve
 
 
@@ -25,8 +22,7 @@ def declare_decoding(part: Part, positions: int) -> list[Buffer]:
     """The job's `seq_len` is the prompt's length, and `positions` counts what follows it too."""
     job, heads = part.job, heads_of(part)
     shapes: dict[str, tuple[tuple[int, ...], DType]] = {
-        "cache": ((job.spec.layers, positions, 2 * heads.kv * heads.dim), job.dtype),
-        "rope": ((positions, heads.dim), FP32),
+        "cache": ((len(job.spec.windows), positions, 2 * heads.kv * heads.dim), job.dtype),
         "positions": ((positions,), INT32),
         "kv_rows": ((job.micro_tokens * 2 * heads.kv,), INT32),
         "scores": ((heads.queries * positions,), FP32),
@@ -36,11 +32,12 @@ def declare_decoding(part: Part, positions: int) -> list[Buffer]:
         "loss": ((1,), FP64),
         "logits": ((1, part.shard.vocab.size), FP32),
     }
-    return [Buffer(f"decode.{name}", shape, dtype, "activations") for name, (shape, dtype) in shapes.items()]
+    own = [Buffer(f"decode.{name}", *shape, "activations") for name, shape in shapes.items()]
+    return declare_stack(part, False, positions) + own
 
 
-class _CachingOps:
-    """The backend's operations, with an attention that also sees the tokens of earlier calls."""
+class KvCache:
+    """An attention that also sees the tokens of earlier passes."""
 
     def __init__(self, ops: Ops, arrays: Mapping[str, Array]) -> None:
         self._ops = ops
@@ -48,21 +45,25 @@ class _CachingOps:
             arrays[f"decode.{name}"]
             for name in ("cache", "kv_rows", "scores", "shares", "stats", "targets", "loss")
         )
-        self.layer, self.new = 0, Span(0, 0)
+        self._new, self._unvisited = Span(0, 0), iter(self._cache)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+    def advance(self, tokens: int) -> Span:
+        """Begins a pass, in which each of the model's attentions calls once. Returns the tokens' positions."""
+        new = self._new = Span(0, tokens).shifted(self._new.stop)
+        assert (new.start == 0 or new.size == 1) and new.stop <= self._cache.shape[1]
+        self._unvisited = iter(self._cache)
+        return new
 
     def attention(
         self, qkv: Array, heads: Heads, examples: Examples, window: int, out: Array, lse: Array
     ) -> None:
-        cache = self._cache[self.layer]
-        fresh = cache[self.new.slice].reshape(-1, heads.dim)
+        cache = next(self._unvisited)
+        fresh = cache[self._new.slice].reshape(-1, heads.dim)
         self._ops.gather_rows(qkv.reshape(-1, heads.dim), self._kv_rows[: len(fresh)], 0, fresh)
-        if self.new.start == 0:
+        if self._new.start == 0:
             self._ops.attention(qkv, heads, examples, window, out, lse)
         else:
-            seen = cache[max(0, self.new.stop - window) if window else 0 : self.new.stop]
+            seen = cache[max(0, self._new.stop - window) if window else 0 : self._new.stop]
             self._attend(qkv.reshape(-1, heads.dim), heads, seen, out.reshape(-1, heads.dim))
 
     def _attend(self, by_head: Array, heads: Heads, seen: Array, out: Array) -> None:
@@ -91,46 +92,25 @@ class Decoder:
     def __init__(
         self, part: Part, backend: Backend, tp: Transport, weights: Weights, arrays: Mapping[str, Array]
     ) -> None:
-        spec, heads = part.job.spec, heads_of(part)
-        self._part, self._ops, self._weights, self._arrays = part, backend.ops, weights, arrays
-        self._caching = _CachingOps(backend.ops, arrays)
-        self._stream = Stream(part, backend.ops, tp, arrays["model.stream"], None)
-        own_rope = {**arrays, "model.rope": arrays["decode.rope"]}
-        self._layer = Layer(part, cast(Ops, self._caching), self._stream, own_rope)
+        heads, self._arrays, self._cache = heads_of(part), arrays, KvCache(backend.ops, arrays)
+        self._stage = Stage(part, backend, tp, weights, arrays, cache=self._cache)
         self._loader = BatchLoader(part, backend, arrays)
-        self._fields = {name[7:]: x for name, x in arrays.items() if name.startswith("record.")}
         positions = len(arrays["decode.positions"])
         by_head = np.arange(part.job.micro_tokens * heads.width // heads.dim, dtype=np.int32)
         constants = {
-            "rope": rope_table(spec.rope, heads.dim, positions),
             "positions": np.arange(positions, dtype=np.int32),
             "kv_rows": by_head.reshape(part.job.micro_tokens, -1)[:, heads.queries :].flatten(),
         }
         for name, values in constants.items():
             backend.upload(values, arrays[f"decode.{name}"]).wait()
 
-    def _load(self, tokens: Sequence[int]) -> MicroBatch:
-        new = self._caching.new = Span(0, len(tokens)).shifted(self._caching.new.stop)
-        assert (new.start == 0 or new.size == 1) and new.stop <= len(self._arrays["decode.positions"])
+    def feed(self, tokens: Sequence[int]) -> Array:
+        """Returns this rank's share of the fp32 logits for the token that follows."""
         ids = np.array(tokens, np.int32)
         sequence = TokenSequence(ids, np.full_like(ids, NO_TARGET), np.array([0, len(ids)], np.int32))
         batch = self._loader.load([sequence], 0, None)
-        positions = self._arrays["decode.positions"][new.slice]
-        return replace(batch, examples=replace(batch.examples, positions=positions))
-
-    def feed(self, tokens: Sequence[int]) -> Array:
-        """Returns this rank's share of the fp32 logits for the token that follows."""
-        batch, table, stream = self._load(tokens), self._part.table, self._stream
-        assert table.embedding and table.head
-        with self._weights.open(table.embedding, None) as unit:
-            first = self._part.shard.vocab.start
-            self._ops.gather_rows(unit.weight("table"), batch.tokens, first, stream.whole(batch))
-        x, delta, record = stream.leave(batch), None, Record.at(self._fields, 0, batch)
-        for number, layer in table.layers.items():
-            self._caching.layer = number
-            with self._weights.open(layer, None) as unit:
-                x, delta = self._layer.forward(number, unit, batch, x, delta, record)
-        with self._weights.open(table.head, None) as unit:
-            normed = stream.enter(batch, unit.weight("final_norm"), x, delta, record.input, record.input_rstd)
-            self._ops.matmul(normed[-1:], unit.weight("table").T, self._arrays["decode.logits"])
+        positions = self._arrays["decode.positions"][self._cache.advance(len(ids)).slice]
+        batch = replace(batch, examples=replace(batch.examples, positions=positions))
+        self._stage.embed(batch)
+        self._stage.last_logits(batch, self._stage.forward(batch, 0), self._arrays["decode.logits"])
         return self._arrays["decode.logits"][0]

@@ -1,54 +1,129 @@
-"""The final norm, the output matrix and the loss, split by vocabulary."""
+"""The final norm and the output matrix, split by vocabulary, and the objectives that read their logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from hpcopt.backend.ops import Array, Ops
+from hpcopt.backend.ops import Array
+from hpcopt.layout.buffers import FP32, Buffer, DType
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import share
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.model.context import Context
+from hpcopt.model.counts import Cost, Shape
+from hpcopt.model.embedding import token_table
 from hpcopt.model.micro_batch import MicroBatch
-from hpcopt.model.stream import Stream
+from hpcopt.model.norm import Norm
+from hpcopt.model.stream import most_rows
 from hpcopt.model.weights import OpenUnit, carve
 
+# Enough rows that the head's matmuls run at full rate, and no more.
+_LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 29}
 
+
+def logit_rows(part: Part) -> int:
+    job = part.job
+    most = max(1, _LOGITS_AT_ONCE[job.settings.device] // -(-job.spec.vocab // job.grid.tp))
+    chunks = -(-job.micro_tokens // most)
+    return -(-job.micro_tokens // chunks)
+
+
+class Logits:
+    """They exist only for rows that have a target, and for one of the `chunks` of those rows at a time."""
+
+    def __init__(self, on: Context, unit: OpenUnit, name: str, x: Array, targets: Array) -> None:
+        self._on, self._x, self._targets = on, x, targets
+        self._table, self._d_table = unit.weight(name), unit.gradient(name)
+        count = -(-len(x) // len(on.arrays["head.logits"]))
+        self.chunks = [share(len(x), count, chunk).slice for chunk in range(count)]
+
+    def forward(self, rows: slice) -> tuple[Array, Array]:
+        """This rank's logits, and every rank's `Ops.logit_stats`."""
+        on, tp, x = self._on, self._on.stream.tp, self._x[rows]
+        logits, stats = on.arrays["head.logits"][: len(x)], carve(on.arrays["head.stats"], tp.size, len(x), 2)
+        on.ops.matmul(x, self._table.T, logits)
+        on.ops.fill_zero(stats)
+        on.ops.logit_stats(logits, self._targets[rows], on.first_token, stats[tp.rank])
+        tp.all_reduce(stats)
+        return logits, stats
+
+    def backward(self, rows: slice, d_logits: Array) -> None:
+        """Writes the gradient of those rows' inputs over them, so their `forward` cannot follow."""
+        if self._d_table is not None:
+            self._on.ops.matmul(d_logits.T, self._x[rows], self._d_table, 1.0, True)
+        self._on.ops.matmul(d_logits, self._table, self._x[rows])
+
+
+Objective = Callable[[Context, Logits, MicroBatch, Array, float | None], None]
+"""Adds a micro-batch's loss to an array. Given a scale, it runs `Logits.backward` on every chunk, for
+that multiple of the loss. One that needs whole sequences first may go through the chunks twice."""
+
+
+def cross_entropy(on: Context, logits: Logits, batch: MicroBatch, loss: Array, scale: float | None) -> None:
+    for rows in logits.chunks:
+        values, stats = logits.forward(rows)
+        on.ops.cross_entropy(values, batch.targets[rows], on.first_token, stats, scale, loss)
+        if scale is not None:
+            logits.backward(rows, values)
+
+
+@dataclass(frozen=True)
 class Head:
-    """Logits exist only for rows that have a target, a chunk at a time, so backward follows at once."""
+    name: str
+    """The embedding's, where the two are tied."""
+    norm: Norm
 
-    def __init__(self, part: Part, ops: Ops, stream: Stream, arrays: Mapping[str, Array]) -> None:
-        self._ops, self._stream, self._first_token = ops, stream, part.shard.vocab.start
-        self._input, self._rstd, self._picked, self._logits, self._stats = (
-            arrays[f"head.{name}"] for name in ("input", "rstd", "picked", "logits", "stats")
-        )
+    def tensors(self, shard: Shard, tuning: Tuning) -> list[Entry]:
+        return [token_table(self.name, shard, tuning), self.norm.tensors(shard, tuning)]
 
-    def run(
-        self, unit: OpenUnit, batch: MicroBatch, x: Array, delta: Array, loss: Array, scale: float | None
+    def buffers(self, part: Part) -> list[Buffer]:
+        job, own, rows = part.job, most_rows(part), logit_rows(part)
+        shapes: dict[str, tuple[Shape, DType]] = {
+            "head.input": ((own, job.spec.hidden), job.dtype),
+            "head.rstd": ((own,), FP32),
+            "head.picked": ((job.micro_tokens, job.spec.hidden), job.dtype),
+            "head.logits": ((rows, part.shard.vocab.size), job.dtype),
+            "head.stats": ((job.grid.tp * rows * 2,), FP32),
+        }
+        return [Buffer(name, *shape, "activations", phase="head") for name, shape in shapes.items()]
+
+    def cost(self, shard: Shard, tuning: Tuning) -> Cost:
+        """Of forward and backward together."""
+        table = token_table(self.name, shard, tuning)
+        gradients = (table.shape,) if table.role == "trained" else ()
+        return Cost((table.shape, table.shape), gradients, values=3 * shard.vocab.size)
+
+    def loss(
+        self,
+        on: Context,
+        unit: OpenUnit,
+        batch: MicroBatch,
+        output: tuple[Array, Array],
+        objective: Objective,
+        loss: Array,
+        scale: float | None,
     ) -> None:
-        """Adds the targets' losses to `loss`. With a `scale`, also starts the backward of `scale` times them."""
-        ops, stream = self._ops, self._stream
-        total, rstd = self._input[: batch.own_rows.size], self._rstd[: batch.own_rows.size]
-        normed = stream.enter(batch, unit.weight("final_norm"), x, delta, total, rstd)
-        picked = self._picked[: len(batch.targets)]
+        """Logits are not kept, so with a `scale` the head's backward follows at once."""
+        ops, own = on.ops, batch.own_rows.size
+        total, rstd = on.arrays["head.input"][:own], on.arrays["head.rstd"][:own]
+        normed = self.norm.forward(on, unit, batch, *output, total, rstd)
+        picked = on.arrays["head.picked"][: len(batch.targets)]
         ops.gather_rows(normed, batch.target_rows, 0, picked)
-        chunks = -(-len(picked) // len(self._logits))
-        for chunk in range(chunks):
-            rows = share(len(picked), chunks, chunk).slice
-            self._chunk(unit, picked[rows], batch.targets[rows], loss, scale)
+        objective(on, Logits(on, unit, self.name, picked, batch.targets), batch, loss, scale)
         if scale is not None:
             ops.fill_zero(normed)
             ops.scatter_rows(picked, batch.target_rows, normed)
-            ops.fill_zero(stream.own_gradient(batch))
-            stream.enter_backward(batch, unit, "final_norm", total, rstd)
+            ops.fill_zero(on.stream.own_gradient(batch))
+            self.norm.backward(on, unit, batch, total, rstd)
 
-    def _chunk(self, unit: OpenUnit, x: Array, targets: Array, loss: Array, scale: float | None) -> None:
-        """Writes the gradient of `x` over it."""
-        ops, tp, table = self._ops, self._stream.tp, unit.weight("table")
-        logits, stats = self._logits[: len(x)], carve(self._stats, tp.size, len(x), 2)
-        ops.matmul(x, table.T, logits)
-        ops.fill_zero(stats)
-        ops.logit_stats(logits, targets, self._first_token, stats[tp.rank])
-        tp.all_reduce(stats)
-        ops.cross_entropy(logits, targets, self._first_token, stats, scale, loss)
-        if scale is None:
-            return
-        if (d_table := unit.gradient("table")) is not None:
-            ops.matmul(logits.T, x, d_table, 1.0, True)
-        ops.matmul(logits, table, x)
+    def last_logits(
+        self,
+        on: Context,
+        unit: OpenUnit,
+        batch: MicroBatch,
+        output: tuple[Array, Array],
+        rstd: Array,
+        out: Array,
+    ) -> None:
+        normed = self.norm.forward(on, unit, batch, *output, output[0], rstd)
+        on.ops.matmul(normed[-1:], unit.weight(self.name).T, out)

@@ -1,144 +1,121 @@
-"""One decoder layer."""
+"""A decoder layer: sublayers that each read the residual stream through a norm, and add to it."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from hpcopt.backend.ops import Array, Ops
-from hpcopt.layout.job import Part
-from hpcopt.model.buffers import heads_of
-from hpcopt.model.linear import Linear
+from hpcopt.backend.ops import Array
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.model.attention import Attention
+from hpcopt.model.context import Context, Record
+from hpcopt.model.counts import Cost, Needs, Shape, total
+from hpcopt.model.linear import adapter_key
 from hpcopt.model.micro_batch import MicroBatch
-from hpcopt.model.stream import Stream
-from hpcopt.model.weights import OpenUnit, carve
-
-_OWN_ROWS = frozenset({"input", "input_rstd", "middle", "middle_rstd"})
+from hpcopt.model.norm import Norm
+from hpcopt.model.weights import OpenUnit
 
 
-@dataclass
-class Record:
-    """What one layer keeps of one micro-batch for backward; `model.buffers` gives the shapes."""
+class Sublayer(Protocol):
+    """It takes all rows of its input, and gives a partial result that the TP group sums."""
 
-    input: Array
-    input_rstd: Array
-    qkv: Array
-    attended: Array
-    lse: Array
-    middle: Array
-    """The residuals after attention."""
-    middle_rstd: Array
-    gate_up: Array
-    raw_heads: Array = None
-    head_rstd: Array = None
-    qkv_narrow: Array = None
-    o_narrow: Array = None
-    gate_up_narrow: Array = None
-    down_narrow: Array = None
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the projections that read the input."""
 
-    @classmethod
-    def at(cls, fields: Mapping[str, Array], index: int, batch: MicroBatch) -> "Record":
-        own, tokens = batch.own_rows.size, batch.size
-        return cls(**{name: x[index, : own if name in _OWN_ROWS else tokens] for name, x in fields.items()})
+    @property
+    def output(self) -> str: ...
+
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]: ...
+
+    def needs(self, shard: Shard, tuning: Tuning) -> Needs: ...
+
+    def cost(self, shard: Shard, tuning: Tuning, seq_len: int, backward: bool) -> Cost: ...
+
+    def fill(self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, record: Record) -> None:
+        """Forward, as far as backward needs it."""
+
+    def finish(self, on: Context, unit: OpenUnit, batch: MicroBatch, record: Record, out: Array) -> None:
+        """The rest of forward."""
+
+    def backward(
+        self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, d_out: Array, record: Record
+    ) -> None:
+        """Writes the gradient of `x` over it."""
 
 
+@dataclass(frozen=True)
 class Layer:
-    def __init__(self, part: Part, ops: Ops, stream: Stream, arrays: Mapping[str, Array]) -> None:
-        self._spec, self._heads = part.job.spec, heads_of(part)
-        self._ops, self._stream = ops, stream
-        self._linear = Linear(ops, part.job.settings, arrays)
-        self._rope, self._inner = arrays["model.rope"], arrays["model.inner"]
+    prefix: str
+    """Its tensors are named `<prefix>.<number>.<name>`."""
+    branches: tuple[tuple[Norm, Sublayer], ...]
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [sublayer for _, sublayer in self.branches if isinstance(sublayer, Attention)]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(attention.window for attention in self.attentions)
+
+    def tensors(self, shard: Shard, tuning: Tuning, number: int) -> list[Entry]:
+        prefix = f"{self.prefix}.{number}."
+        entries = [norm.tensors(shard, tuning, prefix) for norm, _ in self.branches]
+        for _, sublayer in self.branches:
+            entries += sublayer.tensors(shard, tuning, prefix)
+        return entries
+
+    def needs(self, shard: Shard, tuning: Tuning) -> list[Needs]:
+        """Of each branch."""
+        found: list[Needs] = []
+        for norm, sublayer in self.branches:
+            needs, (residuals, rstd) = sublayer.needs(shard, tuning), norm.kept(shard)
+            found.append(Needs({"input": residuals, "input_rstd": rstd} | needs.kept, needs.scratch))
+        return found
+
+    def cost(self, shard: Shard, tuning: Tuning, seq_len: int, backward: bool) -> Cost:
+        summed = Cost(calls=1)
+        return total(
+            cost
+            for norm, sublayer in self.branches
+            for cost in (norm.cost(backward), sublayer.cost(shard, tuning, seq_len, backward), summed)
+        )
+
+    def left_out(self, shard: Shard, tuning: Tuning) -> Shape | None:
+        """The matrix that `refill` does not multiply by. Its sum is left out too."""
+        last = self.branches[-1][1]
+        shapes = {entry.key: entry.shape for entry in last.tensors(shard, tuning)}
+        return None if adapter_key(last.output) in shapes else shapes[last.output]
 
     def forward(
-        self, number: int, unit: OpenUnit, batch: MicroBatch, x: Array, delta: Array | None, record: Record
-    ) -> tuple[Array, Array]:
-        """Input and output are both a pair to be added, so that each sum is fused with the next norm."""
-        attended = self._attention(number, unit, batch, x, delta, record)
-        self._mlp_opening(unit, batch, attended, record)
-        return record.middle, self._mlp_closing(unit, batch, record)
-
-    def refill(
-        self, number: int, unit: OpenUnit, batch: MicroBatch, x: Array, delta: Array | None, record: Record
-    ) -> None:
-        """As much of `forward` as fills the record, for a layer whose output is not needed again."""
-        self._mlp_opening(unit, batch, self._attention(number, unit, batch, x, delta, record), record)
-        if record.down_narrow is not None:
-            self._mlp_closing(unit, batch, record)
-
-    def backward(self, number: int, unit: OpenUnit, batch: MicroBatch, record: Record) -> None:
-        self._mlp_backward(unit, batch, record)
-        self._attention_backward(number, unit, batch, record)
-
-    def _attention(
-        self, number: int, unit: OpenUnit, batch: MicroBatch, x: Array, delta: Array | None, record: Record
-    ) -> Array:
-        ops, heads, qkv = self._ops, self._heads, record.qkv
-        normed = self._stream.enter(
-            batch, unit.weight("attention_norm"), x, delta, record.input, record.input_rstd
-        )
-        self._linear.forward(unit, "qkv", batch, normed, qkv, record.qkv_narrow)
-        if self._spec.qkv_bias:
-            ops.add_bias(qkv, unit.weight("qkv_bias"))
-        if self._spec.qk_norm:
-            norms = unit.weight("head_norms").reshape(2, -1)
-            ops.head_norm(qkv, heads, norms, self._spec.norm_eps, record.raw_heads, record.head_rstd)
-        ops.rope(qkv, heads, batch.examples.positions, self._rope)
-        ops.attention(qkv, heads, batch.examples, self._spec.windows[number], record.attended, record.lse)
-        self._linear.forward(unit, "o", batch, record.attended, self._stream.whole(batch), record.o_narrow)
-        return self._stream.leave(batch)
-
-    def _attention_backward(self, number: int, unit: OpenUnit, batch: MicroBatch, record: Record) -> None:
-        ops, heads, window = self._ops, self._heads, self._spec.windows[number]
-        d_attended = carve(self._inner, *record.attended.shape)
-        d_qkv = carve(self._inner, *record.qkv.shape, after=d_attended.size)
-        d_out = self._stream.whole_gradient(batch)
-        self._linear.backward(unit, "o", batch, record.attended, d_out, d_attended, record.o_narrow)
-        ops.attention_backward(
-            d_attended, record.qkv, heads, batch.examples, window, record.attended, record.lse, d_qkv
-        )
-        ops.rope(d_qkv, heads, batch.examples.positions, self._rope, True)
-        if self._spec.qk_norm:
-            norms, d_norms = unit.weight("head_norms").reshape(2, -1), unit.gradient("head_norms")
-            d_norms = None if d_norms is None else d_norms.reshape(2, -1)
-            ops.head_norm_backward(d_qkv, heads, norms, record.raw_heads, record.head_rstd, d_norms)
-        if self._spec.qkv_bias and (d_bias := unit.gradient("qkv_bias")) is not None:
-            ops.bias_backward(d_qkv, d_bias)
-        saved = (record.input, record.input_rstd, record.qkv_narrow)
-        self._opening_backward(unit, batch, "attention_norm", "qkv", d_qkv, *saved)
-
-    def _mlp_opening(self, unit: OpenUnit, batch: MicroBatch, delta: Array, record: Record) -> None:
-        weight = unit.weight("mlp_norm")
-        normed = self._stream.enter(batch, weight, record.input, delta, record.middle, record.middle_rstd)
-        self._linear.forward(unit, "gate_up", batch, normed, record.gate_up, record.gate_up_narrow)
-
-    def _mlp_closing(self, unit: OpenUnit, batch: MicroBatch, record: Record) -> Array:
-        inner = carve(self._inner, batch.size, record.gate_up.shape[1] // 2)
-        self._ops.swiglu(record.gate_up, inner)
-        self._linear.forward(unit, "down", batch, inner, self._stream.whole(batch), record.down_narrow)
-        return self._stream.leave(batch)
-
-    def _mlp_backward(self, unit: OpenUnit, batch: MicroBatch, record: Record) -> None:
-        inner = carve(self._inner, batch.size, record.gate_up.shape[1] // 2)
-        if self._linear.needs_input(unit, "down"):
-            self._ops.swiglu(record.gate_up, inner)
-        d_out = self._stream.whole_gradient(batch)
-        self._linear.backward(unit, "down", batch, inner, d_out, inner, record.down_narrow)
-        self._ops.swiglu_backward(inner, record.gate_up)
-        saved = (record.middle, record.middle_rstd, record.gate_up_narrow)
-        self._opening_backward(unit, batch, "mlp_norm", "gate_up", record.gate_up, *saved)
-
-    def _opening_backward(
         self,
+        on: Context,
         unit: OpenUnit,
         batch: MicroBatch,
-        norm: str,
-        key: str,
-        d_out: Array,
-        total: Array,
-        rstd: Array,
-        narrow: Array | None,
-    ) -> None:
-        """Through the norm and the column-parallel projection that open a block."""
-        normed = self._stream.whole(batch)
-        if self._linear.needs_input(unit, key):
-            self._stream.enter(batch, unit.weight(norm), total, None, total, rstd)
-        self._linear.backward(unit, key, batch, normed, d_out, normed, narrow)
-        self._stream.enter_backward(batch, unit, norm, total, rstd)
+        x: Array,
+        delta: Array | None,
+        records: Sequence[Record],
+        refill: bool = False,
+    ) -> tuple[Array, Array]:
+        """Input and output are both a pair to be added, so that each sum is fused with the next norm.
+
+        `refill` only fills the records, for a layer whose output is not needed again.
+        """
+        for (norm, sublayer), record in zip(self.branches, records, strict=True):
+            normed = norm.forward(on, unit, batch, x, delta, record["input"], record["input_rstd"])
+            sublayer.fill(on, unit, batch, normed, record)
+            # An adapter on the last projection keeps an activation of its own.
+            if refill and record is records[-1] and adapter_key(sublayer.output) not in unit.blocks:
+                break
+            sublayer.finish(on, unit, batch, record, normed)
+            x, delta = record["input"], on.stream.leave(batch)
+        return x, delta
+
+    def backward(self, on: Context, unit: OpenUnit, batch: MicroBatch, records: Sequence[Record]) -> None:
+        normed = on.stream.whole(batch)
+        for (norm, sublayer), record in zip(self.branches[::-1], records[::-1], strict=True):
+            x, rstd, d_out = record["input"], record["input_rstd"], on.stream.whole_gradient(batch)
+            if on.linear.needs_input(unit, sublayer.inputs[0]):
+                norm.forward(on, unit, batch, x, None, x, rstd)
+            sublayer.backward(on, unit, batch, normed, d_out, record)
+            norm.backward(on, unit, batch, x, rstd)

@@ -1,15 +1,65 @@
 """A fused projection with its LoRA adapters: y = x W^T + scale * dropout(x) A^T B^T."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import Literal
 
 from hpcopt.backend.ops import Array, DropoutMask, Ops
 from hpcopt.config.settings import Settings
-from hpcopt.layout.sharding import LINEARS
-from hpcopt.layout.tensors import Tensor
+from hpcopt.layout.spans import Span
+from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.model.counts import Cost, Kept, Needs
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit, carve
+
+
+def adapter_key(key: str) -> str:
+    """Of a projection's stacked A matrices."""
+    return f"{key}.lora_A"
+
+
+def linear_tensors(
+    parts: Mapping[str, tuple[int, Span]],
+    rule: Literal["column", "row"],
+    hidden: int,
+    tuning: Tuning,
+    prefix: str,
+) -> list[Entry]:
+    """`parts` gives each matrix's size along the split axis, and the range held. The first name is the key."""
+    key, order, ranks = next(iter(parts)), 1 if rule == "column" else -1, Span(0, tuning.rank)
+    # A follows the matrix's columns and B its rows, so one of them is sharded and the other replicated.
+    a_rule, b_rule = (rule, "replicated") if rule == "row" else ("replicated", rule)
+    matrices, downs, ups = [], [], []
+    for index, (name, (size, held)) in enumerate(parts.items()):
+        shape, box = (size, hidden)[::order], (held, Span(0, hidden))[::order]
+        matrices.append(Tensor(f"{prefix}{name}.weight", shape, box, "normal"))
+        if name.rpartition(".")[2] in tuning.targets:
+            downs.append(
+                Tensor(f"{prefix}{name}.lora_A.weight", (tuning.rank, shape[1]), (ranks, box[1]), "uniform")
+            )
+            b = Tensor(f"{prefix}{name}.lora_B.weight", (shape[0], tuning.rank), (box[0], ranks), "zeros")
+            ups.append(Entry(f"{key}.lora_B{index}", (b,), b_rule, "trained"))
+    base = Entry(key, tuple(matrices), rule, "nf4" if tuning.method == "qlora" else tuning.base_role)
+    return [base, Entry(adapter_key(key), tuple(downs), a_rule, "trained"), *ups] if downs else [base]
+
+
+def linear_needs(entries: Sequence[Entry], **keys: str) -> Needs:
+    """Those of the adapters. Each keyword names the x A^T of the projection with that key."""
+    shapes = {name: e.shape for name, key in keys.items() for e in entries if e.key == adapter_key(key)}
+    widest = map(max, zip(*shapes.values(), strict=True))
+    scratch = dict(zip(("model.d_narrow", "model.dropped"), widest, strict=False))
+    return Needs({name: Kept(shape[:1]) for name, shape in shapes.items()}, scratch)
+
+
+def linear_cost(entries: Sequence[Entry], backward: bool) -> Cost:
+    matrices = [entry for entry in entries if len(entry.shape) == 2]
+    return Cost(
+        matmuls=tuple(entry.shape for entry in matrices),
+        gradients=tuple(entry.shape for entry in matrices if backward and entry.role == "trained"),
+        widened=sum(prod(entry.shape) for entry in matrices if entry.role == "nf4"),
+    )
 
 
 @dataclass(frozen=True)
@@ -23,8 +73,8 @@ class _Adapter:
 
 def _adapters(unit: OpenUnit, key: str) -> Iterator[_Adapter]:
     stacked = unit.blocks[f"{key}.lora_A"].rows()
-    for projection, (_, outputs) in zip(LINEARS[key], unit.blocks[key].rows(), strict=True):
-        if (b_key := f"{projection}.lora_B") in unit.blocks:
+    for index, (_, outputs) in enumerate(unit.blocks[key].rows()):
+        if (b_key := f"{key}.lora_B{index}") in unit.blocks:
             a, ranks = next(stacked)
             yield _Adapter(a, b_key, ranks.slice, outputs.slice)
 

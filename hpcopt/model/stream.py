@@ -1,23 +1,29 @@
-"""The residual stream under tensor parallelism: an enter and a leave around each sharded block."""
+"""The residual stream under tensor parallelism: an enter and a leave around each sublayer."""
 
-from hpcopt.backend.ops import Array, Ops
+from hpcopt.backend.ops import Array
 from hpcopt.comm.transport import Transport
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import share_edges
 from hpcopt.model.micro_batch import MicroBatch
-from hpcopt.model.weights import OpenUnit
+
+
+def most_rows(part: Part) -> int:
+    """Of the residual stream; the same on every rank of a TP group."""
+    job = part.job
+    return -(-job.micro_tokens // job.grid.tp) if job.settings.sequence_parallel else job.micro_tokens
 
 
 class Stream:
-    """Between blocks a rank holds its own rows: all of them, or its share under sequence parallelism."""
+    """Between sublayers a rank holds its own rows: all of them, or its share under sequence parallelism."""
 
-    def __init__(self, part: Part, ops: Ops, tp: Transport, values: Array, gradients: Array) -> None:
-        self._ops, self.tp, self._values, self._gradients = ops, tp, values, gradients
+    def __init__(self, part: Part, tp: Transport, values: Array, gradients: Array) -> None:
+        self.tp, self._values, self._gradients = tp, values, gradients
         self._split = part.job.settings.sequence_parallel
-        self._eps = part.job.spec.norm_eps
+        # Copies of a gradient are summed later, so where all ranks see the same rows only one may count them.
+        self.counts_own_rows = self._split or tp.rank == 0
 
     def whole(self, batch: MicroBatch) -> Array:
-        """Holds a block's input, then its output; in backward, their gradients."""
+        """Holds a sublayer's input, then its output; in backward, their gradients."""
         return self._values[: batch.size]
 
     def own(self, batch: MicroBatch) -> Array:
@@ -46,18 +52,6 @@ class Stream:
             self.tp.all_reduce(self.whole(batch))
         return self.own(batch)
 
-    def enter(
-        self, batch: MicroBatch, weight: Array, x: Array, delta: Array | None, total: Array, rstd: Array
-    ) -> Array:
-        """Stores x + delta in `total`, and returns its norm for all rows."""
-        self._ops.rmsnorm(x, delta, weight, self._eps, total, self.own(batch), rstd)
-        return self._gathered(self.whole(batch))
-
-    def enter_backward(self, batch: MicroBatch, unit: OpenUnit, norm: str, total: Array, rstd: Array) -> None:
-        """Takes the partial gradient of a block's input from `whole`, and adds it to the residuals'."""
-        # Copies of a gradient are summed later, so where all ranks see the same rows only one may count them.
-        d_weight = unit.gradient(norm) if self._split or self.tp.rank == 0 else None
-        d_normed = self.leave(batch)
-        self._ops.rmsnorm_backward(
-            d_normed, total, unit.weight(norm), rstd, self.own_gradient(batch), d_weight
-        )
+    def enter(self, batch: MicroBatch) -> Array:
+        """Returns `whole`, with the other ranks' rows filled in."""
+        return self._gathered(self._values[: batch.size])

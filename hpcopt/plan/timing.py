@@ -1,4 +1,4 @@
-"""How long a step takes: the operations that the engine runs, priced at the hardware's rates.
+"""How long a step takes: the work that the model's modules count, priced at the hardware's rates.
 
 Every sequence is taken to be one example of full length, with a target for each token.
 """
@@ -7,13 +7,17 @@ from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 from math import ceil, log2
+from typing import NamedTuple, cast
 
-from hpcopt.layout.grid import Shard, stage_layers
+from hpcopt.layout.grid import stage_layers
 from hpcopt.layout.job import Job
-from hpcopt.layout.sharding import LINEARS, Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import chunk_elements, share
-from hpcopt.layout.spec import ModelSpec
-from hpcopt.layout.tensors import ROLES
+from hpcopt.layout.spec import ModelSpec, Shard
+from hpcopt.layout.tensors import ROLES, Tuning
+from hpcopt.model.counts import Cost, Shape
+from hpcopt.model.head import Head
+from hpcopt.model.layer import Layer
 from hpcopt.optim.local import moment_names
 from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.rates import Rates
@@ -21,8 +25,6 @@ from hpcopt.store.bench_file import Link
 
 CALL_SECONDS = 20e-6
 """An assumption: what Python takes to start an operation. A GPU works meanwhile."""
-_OTHER_CALLS = 7
-"""A layer's operations beside its matmuls, in one direction."""
 
 
 @dataclass(frozen=True)
@@ -43,31 +45,46 @@ class StepTime:
         return sum(vars(self).values())
 
 
-@dataclass(frozen=True)
-class _Layer:
-    """The first shard's share of one layer."""
+class _Kind(NamedTuple):
+    """The first shard's part of the layers of one kind."""
 
-    base: tuple[tuple[int, ...], ...]
-    adapters: tuple[tuple[int, ...], ...]
-    """The shapes of the matrices."""
-    trained: int
-    frozen: int
+    share: float
+    """Of the model's layers."""
+    forward: Cost
+    backward: Cost
+    left_out: Shape | None
     nf4_bytes: int
 
 
+@dataclass(frozen=True)
+class _Counts:
+    """Every stage is priced as if its layers were the model's mean."""
+
+    kinds: list[_Kind]
+    head: Cost
+    table: int
+    """The elements of the embedding."""
+    branches: float
+    cut_short: float
+    """The share of layers that leave out their last matmul when they end a recomputed segment."""
+    trained: float
+    frozen: float
+    nf4_bytes: float
+
+
 @lru_cache(maxsize=256)
-def _layer(spec: ModelSpec, tuning: Tuning, tp: int) -> _Layer:
-    unit = tensor_table(replace(spec, layers=1), tuning, tp).layers[0]
-    base = tuple(unit.blocks[key].shape for key in LINEARS)
-    adapters = tuple(block.shape for key, block in unit.blocks.items() if ".lora_" in key)
-    return _Layer(base, adapters, *(unit.spans[role].size for role in ROLES))
-
-
-@lru_cache(maxsize=16)
-def _visible_keys(seq_len: int, windows: tuple[int, ...]) -> float:
-    """That a query sees, on average over positions and layers."""
-    reaches = (min(window or seq_len, seq_len) for window in windows)
-    return sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches) / len(windows)
+def _counts(spec: ModelSpec, tuning: Tuning, tp: int, seq_len: int) -> _Counts:
+    shard, kinds, rows = Shard.of(spec, tp, 0), [], []
+    for layer, count in cast(Counter[Layer], spec.kinds).items():
+        spans = tensor_table(replace(spec, stack=(layer,)), tuning, tp).layers[0].spans
+        forward, backward = (layer.cost(shard, tuning, seq_len, backward) for backward in (False, True))
+        left_out = layer.left_out(shard, tuning)
+        kinds.append(_Kind(count / spec.layers, forward, backward, left_out, spans["nf4"].size))
+        rows.append(
+            [count * n for n in (len(layer.branches), bool(left_out), *(spans[r].size for r in ROLES))]
+        )
+    means = (sum(column) / spec.layers for column in zip(*rows, strict=True))
+    return _Counts(kinds, cast(Head, spec.head).cost(shard, tuning), shard.vocab.size * spec.hidden, *means)
 
 
 @dataclass(frozen=True)
@@ -95,7 +112,7 @@ class TimeModel:
     def __init__(self, job: Job, hardware: Hardware, rates: Rates) -> None:
         self._job, self._hardware, self._rates = job, hardware, rates
         self._settings, self._spec, self._grid = settings, spec, grid = job.settings, job.spec, job.grid
-        self._shard, self._layer = Shard.of(spec, grid.tp, 0), _layer(spec, Tuning.of(settings), grid.tp)
+        self._counts = _counts(spec, Tuning.of(settings), grid.tp, settings.seq_len)
         self._item, self._full, self._on_gpu = (
             job.dtype.itemsize,
             settings.method == "full",
@@ -106,37 +123,27 @@ class TimeModel:
         self._tokens = share(settings.global_batch_size, grid.dp, 0).size * settings.seq_len / self._batches
         self._forward, self._backward = self._pass(backward=False), self._pass(backward=True)
 
-    def _matmul(self, rows: int, columns: int, into_gradient: bool = False) -> float:
-        tokens, matrix = self._tokens, rows * columns
-        moved = self._item * tokens * (rows + columns) + matrix * (8 if into_gradient else self._item)
+    def _matmul(self, shape: Shape, into_gradient: bool = False) -> float:
+        tokens, matrix = self._tokens, shape[0] * shape[1]
+        moved = self._item * tokens * (shape[0] + shape[1]) + matrix * (8 if into_gradient else self._item)
         return 2 * tokens * matrix / self._rates.matmul + moved / self._rates.memory
+
+    def _busy(self, cost: Cost, nf4_bytes: int = 0) -> float:
+        seconds = sum([self._matmul(shape) for shape in cost.matmuls])
+        seconds += sum([self._matmul(shape, into_gradient=True) for shape in cost.gradients])
+        seconds += self._tokens * cost.attention / self._rates.attention
+        residual = self._spec.hidden / (self._grid.tp if self._settings.sequence_parallel else 1)
+        moved = self._tokens * self._item * (cost.stream_passes * residual + cost.values)
+        return seconds + (moved + (nf4_bytes + self._item * cost.widened)) / self._rates.memory
 
     def _pass(self, backward: bool) -> float:
         """Of one layer over one micro-batch."""
-        layer, spec, shard, rates = self._layer, self._spec, self._shard, self._rates
-        matrices = layer.base + layer.adapters
-        trained = (layer.base if self._full else layer.adapters) if backward else ()
-        busy = sum(self._matmul(rows, columns) for rows, columns in matrices)
-        busy += sum(self._matmul(rows, columns, into_gradient=True) for rows, columns in trained)
-        pairs = self._tokens * shard.query_heads.size * _visible_keys(self._settings.seq_len, spec.windows)
-        busy += (10 if backward else 4) * spec.head_dim * pairs / rates.attention
-        # Values that a token's norms, RoPE and SwiGLU read and write.
-        residual = spec.hidden / (self._grid.tp if self._settings.sequence_parallel else 1)
-        rotated = (shard.query_heads.size + shard.kv_heads.size) * spec.head_dim
-        norms, swiglu = (12, 8) if backward else (8, 3)
-        moved = (
-            self._tokens * self._item * (norms * residual + 2 * rotated + swiglu * shard.intermediate.size)
-        )
-        if layer.nf4_bytes:
-            moved += layer.nf4_bytes + self._item * sum(rows * columns for rows, columns in layer.base)
-        busy += moved / rates.memory
-        calls = CALL_SECONDS * (len(matrices) + len(trained) + _OTHER_CALLS)
+        busy = calls = 0.0
+        for kind in self._counts.kinds:
+            cost = kind.backward if backward else kind.forward
+            busy += kind.share * self._busy(cost, kind.nf4_bytes)
+            calls += kind.share * CALL_SECONDS * (len(cost.matmuls) + len(cost.gradients) + cost.calls)
         return max(busy, calls) if self._on_gpu else busy + calls
-
-    def _head(self) -> float:
-        vocab, hidden = self._shard.vocab.size, self._spec.hidden
-        softmax = 3 * self._tokens * vocab * self._item / self._rates.memory
-        return 2 * self._matmul(vocab, hidden) + self._full * self._matmul(vocab, hidden, True) + softmax
 
     def _recomputed(self, stage: _Stage) -> int:
         """The segment that forward has just left is still there when backward follows at once."""
@@ -145,18 +152,17 @@ class TimeModel:
             return 0
         return (stage.layers - 1) // length * length if stage.last or self._batches == 1 else stage.layers
 
-    def _cut_short(self, stage: _Stage) -> int:
-        """A recomputed segment stops before its last matmul and that one's sum, unless it has an adapter."""
-        segments = ceil(self._recomputed(stage) / (self._settings.recompute or 1))
-        return 0 if "down_proj" in self._settings.adapted else segments
+    def _segments(self, stage: _Stage) -> int:
+        """That are recomputed."""
+        return ceil(self._recomputed(stage) / (self._settings.recompute or 1))
 
     def _tables(self, stage: _Stage) -> int:
         """The elements of its embedding and head."""
         count = 1 if self._spec.tied and self._grid.pp == 1 else stage.first + stage.last
-        return count * self._shard.vocab.size * self._spec.hidden
+        return count * self._counts.table
 
-    def _trained(self, stage: _Stage) -> int:
-        return stage.layers * self._layer.trained + self._full * self._tables(stage)
+    def _trained(self, stage: _Stage) -> float:
+        return stage.layers * self._counts.trained + self._full * self._tables(stage)
 
     def _link(self, stride: int, size: int) -> Link:
         """For groups of `size` ranks that lie `stride` apart. Those that leave a node share its network."""
@@ -171,9 +177,9 @@ class TimeModel:
 
     def _tp_sums(self, stage: _Stage) -> float:
         """All-reduces of the stream for a micro-batch. Sequence parallelism gathers each norm's output again."""
-        again = self._settings.sequence_parallel
-        redone = 2 * self._recomputed(stage) - self._cut_short(stage)
-        return (4 + again) * stage.layers + redone + stage.first + stage.last
+        counts, again = self._counts, self._settings.sequence_parallel
+        redone = counts.branches * self._recomputed(stage) - counts.cut_short * self._segments(stage)
+        return (2 + again / 2) * counts.branches * stage.layers + redone + stage.first + stage.last
 
     def _stream_bytes(self, summed: bool = False) -> float:
         # MPI cannot add 16-bit floats.
@@ -197,7 +203,7 @@ class TimeModel:
         """Waiting for offloaded weights and gradients, for a micro-batch."""
         if self._settings.offload != "params":
             return 0.0
-        layer = self._layer
+        layer = self._counts
         weights = self._item * (layer.trained + layer.frozen) + layer.nf4_bytes
         moved = weights * (2 * stage.layers + self._recomputed(stage)) + self._item * self._tables(stage)
         seconds = (moved + 8 * self._trained(stage)) / self._offload_rate()
@@ -205,11 +211,12 @@ class TimeModel:
         return max(0.0, seconds - computing) if self._on_gpu else seconds
 
     def _micro_batch(self, stage: _Stage) -> dict[str, float]:
-        grid = self._grid
-        compute = stage.layers * (self._forward + self._backward) + (self._head() if stage.last else 0)
-        hidden, intermediate = self._layer.base[-1]
-        skipped = self._cut_short(stage) * self._matmul(hidden, intermediate)
-        recompute = self._recomputed(stage) * self._forward - skipped
+        grid, counts = self._grid, self._counts
+        compute = stage.layers * (self._forward + self._backward) + (
+            self._busy(counts.head) if stage.last else 0
+        )
+        left_out = sum([kind.share * self._matmul(kind.left_out) for kind in counts.kinds if kind.left_out])
+        recompute = self._recomputed(stage) * self._forward - self._segments(stage) * left_out
         parts = {"compute": compute, "recompute": recompute, "tp": 0.0, "pp": 0.0}
         if grid.tp > 1:
             parts["tp"] = self._tp_sums(stage) * _all_reduce(

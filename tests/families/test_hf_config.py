@@ -1,8 +1,9 @@
 import pytest
 
 from hpcopt.errors import InputError
+from hpcopt.families.config import LIMITS
 from hpcopt.families.hf_config import read_spec
-from hpcopt.layout.spec import Rope
+from hpcopt.model.rope import Rope
 from tests.support.runs import small_config
 
 
@@ -32,6 +33,17 @@ def spec(family="llama", **changes):
         ({"head_dim": 7}, "even"),
         ({"hidden_size": "40"}, "hidden_size is '40'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000.* 1 to 1,024"),
+        ({"num_hidden_layers": 1025}, "num_hidden_layers is 1025"),
+        ({"rope_theta": 10**400}, r"rope_theta is 10+\.\.\.0+; .* to 1e\+30"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-300}}, "factor is 1e-300"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
+        ({"max_position_embeddings": 2**31}, "max_position_embeddings is 2147483648"),
+        *(({key: most + 1}, f"{key} is {most + 1}") for key, most in LIMITS.items()),
+        (
+            {"hidden_size": 2**17, "intermediate_size": 2**20, "num_hidden_layers": 30},
+            "at most 10,000,000,000,000",
+        ),
         ({"vocab_size": None}, "no vocab_size"),
         ({"tie_word_embeddings": "false"}, "true or false"),
     ],
@@ -42,10 +54,13 @@ def test_what_would_be_misread_is_refused_by_name(changes, named):
 
 
 def test_rope_theta_wherever_it_stands():
-    assert spec().rope == Rope(1e4)
-    assert spec(rope_theta=500000, rope_scaling=None).rope == Rope(5e5)
-    assert spec(rope_parameters={"rope_theta": 1000000, "rope_type": "default"}).rope == Rope(1e6)
-    assert spec(rope_theta=5.0, rope_scaling={"type": "linear", "factor": 2}).rope == Rope(5.0, "linear", 2.0)
+    def rope(**changes):
+        return spec(**changes).stack[0].attentions[0].rope
+
+    assert rope() == Rope(1e4)
+    assert rope(rope_theta=500000, rope_scaling=None) == Rope(5e5)
+    assert rope(rope_parameters={"rope_theta": 1000000, "rope_type": "default"}) == Rope(1e6)
+    assert rope(rope_theta=5.0, rope_scaling={"type": "linear", "factor": 2}) == Rope(5.0, "linear", 2.0)
 
 
 def test_absent_heads_follow_the_others():
@@ -58,3 +73,19 @@ def test_windows():
     assert spec("llama", sliding_window=9).windows == (0, 0, 0)
     assert spec("qwen2", sliding_window=9, use_sliding_window=False, max_window_layers=0).windows == (0, 0, 0)
     assert spec("qwen2", sliding_window=9, use_sliding_window=True, max_window_layers=1).windows == (0, 9, 9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "first"),
+    [
+        ({}, None),
+        ({"num_hidden_layers": 4}, ("layers", 4, 3)),
+        ({"rms_norm_eps": 1e-5}, ("norm_eps", 1e-5, 1e-6)),
+        ({"rope_theta": 5.0}, ("rope", Rope(5.0), Rope())),
+        ({"sliding_window": 5}, ("window", 5, 9)),
+    ],
+)
+def test_a_difference_between_two_models_is_named_however_deep_it_lies(changes, first):
+    changed, plain = spec("mistral", **changes), spec("mistral")
+    assert next(changed.differences(plain), None) == first
+    assert (changed == plain) == (first is None)

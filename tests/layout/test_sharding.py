@@ -103,7 +103,7 @@ def test_a_range_of_a_shard_is_cut_into_boxes_that_hold_its_elements(data):
 @quick
 @given(st.integers(1, 40), st.integers(1, 40))
 def test_stages_cover_every_layer_once(layers, pp):
-    stages = stage_layers(replace(preset("smollm2-135m"), layers=max(layers, pp)), pp)
+    stages = stage_layers(read_spec(PRESETS["smollm2-135m"] | {"num_hidden_layers": max(layers, pp)}, ""), pp)
     assert [layer for stage in stages for layer in range(*stage)] == list(range(max(layers, pp)))
     assert len(stages) == pp and all(stage.size for stage in stages)
 

@@ -15,7 +15,7 @@ from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
 from hpcopt.inference.loaded import load, open_on_ranks
-from hpcopt.layout.sharding import LINEARS, Tuning, tensor_table
+from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spans import Span, box_slices
 from hpcopt.model.nf4 import quantise
 from hpcopt.system.console import Display
@@ -42,7 +42,7 @@ def _widened(world, name):
     with open_on_ranks(name, None, world) as model, load(model, settings, world, print) as loaded:
         for layer in loaded.part.table.layers.values():
             with loaded.weights.open(layer, None) as unit:
-                for key in LINEARS:
+                for key in (key for key, block in layer.blocks.items() if block.role == "nf4"):
                     boxes += [
                         (t, unit.weight(key)[rows.slice].copy()) for t, rows in layer.blocks[key].rows()
                     ]

@@ -1,0 +1,108 @@
+"""Causal grouped-query attention with RoPE, split by heads."""
+
+from dataclasses import dataclass
+
+from hpcopt.backend.ops import Array, Heads
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.model.context import Context, Record
+from hpcopt.model.counts import Cost, Kept, Needs
+from hpcopt.model.linear import linear_cost, linear_needs, linear_tensors
+from hpcopt.model.micro_batch import MicroBatch
+from hpcopt.model.norm import norm_weights
+from hpcopt.model.rope import Rope
+from hpcopt.model.weights import OpenUnit, carve
+
+
+def held_heads(shard: Shard) -> Heads:
+    return Heads(shard.query_heads.size, shard.kv_heads.size, shard.spec.head_dim)
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """An RMSNorm of each query head and each key head."""
+
+    names: tuple[str, str]
+    norm_eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    inputs: tuple[str, str, str]
+    """The names of the q, k and v projections."""
+    output: str
+    rope: Rope
+    window: int = 0
+    """How many tokens a query sees, itself included; 0 is all."""
+    qkv_bias: bool = False
+    head_norms: HeadNorms | None = None
+
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]:
+        spec, dim = shard.spec, shard.spec.head_dim
+        queries = (spec.heads * dim, shard.query_heads.scaled(dim))
+        kv = (spec.kv_heads * dim, shard.kv_heads.scaled(dim))
+        qkv = dict(zip(self.inputs, (queries, kv, kv), strict=True))
+        entries = linear_tensors(qkv, "column", spec.hidden, tuning, prefix)
+        entries += linear_tensors({self.output: queries}, "row", spec.hidden, tuning, prefix)
+        if self.qkv_bias:
+            biases = [
+                Tensor(f"{prefix}{n}.bias", (size,), (held,), "zeros") for n, (size, held) in qkv.items()
+            ]
+            entries.append(Entry(f"{self.inputs[0]}.bias", tuple(biases), "column", tuning.base_role))
+        if self.head_norms:
+            entries.append(norm_weights(self.head_norms.names, dim, tuning, prefix))
+        return entries
+
+    def needs(self, shard: Shard, tuning: Tuning) -> Needs:
+        heads = held_heads(shard)
+        kept = {"qkv": Kept((heads.width,)), "attended": Kept((heads.query_width,))}
+        kept["lse"] = Kept((heads.queries,), fp32=True)
+        if self.head_norms:
+            kept["raw_heads"] = Kept((heads.rotated_width,))
+            kept["head_rstd"] = Kept((heads.queries + heads.kv,), fp32=True)
+        adapters = linear_needs(self.tensors(shard, tuning), qkv_narrow=self.inputs[0], o_narrow=self.output)
+        return Needs(
+            kept | adapters.kept, {"model.inner": heads.query_width + heads.width} | adapters.scratch
+        )
+
+    def cost(self, shard: Shard, tuning: Tuning, seq_len: int, backward: bool) -> Cost:
+        heads, reach = held_heads(shard), min(self.window or seq_len, seq_len)
+        mean_keys = reach - reach * (reach - 1) / (2 * seq_len)
+        return linear_cost(self.tensors(shard, tuning), backward)._replace(
+            attention=(10 if backward else 4) * heads.query_width * mean_keys,
+            values=2 * heads.rotated_width,
+            calls=2,
+        )
+
+    def fill(self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, record: Record) -> None:
+        ops, heads, qkv = on.ops, on.heads, record["qkv"]
+        on.linear.forward(unit, self.inputs[0], batch, x, qkv, record.get("qkv_narrow"))
+        if self.qkv_bias:
+            ops.add_bias(qkv, unit.weight(f"{self.inputs[0]}.bias"))
+        if norms := self.head_norms:
+            weights = unit.weight(norms.names[0]).reshape(2, -1)
+            ops.head_norm(qkv, heads, weights, norms.norm_eps, record["raw_heads"], record["head_rstd"])
+        ops.rope(qkv, heads, batch.examples.positions, on.rope_tables[self.rope])
+        on.attender.attention(qkv, heads, batch.examples, self.window, record["attended"], record["lse"])
+
+    def finish(self, on: Context, unit: OpenUnit, batch: MicroBatch, record: Record, out: Array) -> None:
+        on.linear.forward(unit, self.output, batch, record["attended"], out, record.get("o_narrow"))
+
+    def backward(
+        self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, d_out: Array, record: Record
+    ) -> None:
+        ops, heads, qkv, attended = on.ops, on.heads, record["qkv"], record["attended"]
+        d_attended = carve(on.arrays["model.inner"], *attended.shape)
+        d_qkv = carve(on.arrays["model.inner"], *qkv.shape, after=d_attended.size)
+        on.linear.backward(unit, self.output, batch, attended, d_out, d_attended, record.get("o_narrow"))
+        ops.attention_backward(
+            d_attended, qkv, heads, batch.examples, self.window, attended, record["lse"], d_qkv
+        )
+        ops.rope(d_qkv, heads, batch.examples.positions, on.rope_tables[self.rope], True)
+        if norms := self.head_norms:
+            weights, d_weights = unit.weight(norms.names[0]).reshape(2, -1), unit.gradient(norms.names[0])
+            d_weights = None if d_weights is None else d_weights.reshape(2, -1)
+            ops.head_norm_backward(d_qkv, heads, weights, record["raw_heads"], record["head_rstd"], d_weights)
+        if self.qkv_bias and (d_bias := unit.gradient(f"{self.inputs[0]}.bias")) is not None:
+            ops.bias_backward(d_qkv, d_bias)
+        on.linear.backward(unit, self.inputs[0], batch, x, d_qkv, x, record.get("qkv_narrow"))

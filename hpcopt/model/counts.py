@@ -1,0 +1,48 @@
+"""What a module tells the planner about itself, as plain counts for one rank."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Kept(NamedTuple):
+    """An activation that forward keeps for backward."""
+
+    row: Shape
+    """The shape of one token's values."""
+    fp32: bool = False
+    own_rows: bool = False
+    """Whether sequence parallelism splits it."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    kept: dict[str, Kept]
+    scratch: dict[str, int] = field(default_factory=dict)
+    """Values for each token, in buffers that all modules share."""
+
+
+class Cost(NamedTuple):
+    """Of one pass over one micro-batch."""
+
+    matmuls: tuple[Shape, ...] = ()
+    """The matrices that every token is multiplied by."""
+    gradients: tuple[Shape, ...] = ()
+    """The matrices whose gradient is summed over the tokens."""
+    attention: float = 0
+    """FLOP for each token."""
+    values: int = 0
+    """That the other operations read and write for each token."""
+    stream_passes: int = 0
+    """Reads and writes of the rank's own rows of the residual stream."""
+    widened: int = 0
+    """Weights that are widened from NF4."""
+    calls: int = 0
+    """Operations and sums beside the matmuls."""
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    sums: list[Any] = [sum(column[1:], column[0]) for column in zip(*costs, strict=True)]
+    return Cost(*sums)

@@ -1,0 +1,34 @@
+"""The table of token vectors, split by vocabulary."""
+
+from dataclasses import dataclass
+
+from hpcopt.layout.spans import Span
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.model.context import Context
+from hpcopt.model.micro_batch import MicroBatch
+from hpcopt.model.weights import OpenUnit
+
+
+def token_table(name: str, shard: Shard, tuning: Tuning) -> Entry:
+    spec = shard.spec
+    tensor = Tensor(
+        f"{name}.weight", (spec.vocab, spec.hidden), (shard.vocab, Span(0, spec.hidden)), "normal"
+    )
+    return Entry(name, (tensor,), "vocabulary", tuning.base_role)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    name: str
+
+    def tensors(self, shard: Shard, tuning: Tuning) -> list[Entry]:
+        return [token_table(self.name, shard, tuning)]
+
+    def forward(self, on: Context, unit: OpenUnit, batch: MicroBatch) -> None:
+        on.ops.gather_rows(unit.weight(self.name), batch.tokens, on.first_token, on.stream.whole(batch))
+        on.stream.leave(batch)
+
+    def backward(self, on: Context, unit: OpenUnit, batch: MicroBatch) -> None:
+        d_out = on.stream.whole_gradient(batch)
+        on.ops.embedding_backward(d_out, batch.learning_tokens, on.first_token, unit.gradient(self.name))

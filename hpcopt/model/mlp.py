@@ -1,0 +1,55 @@
+"""The SwiGLU MLP, split by intermediate features."""
+
+from dataclasses import dataclass
+
+from hpcopt.backend.ops import Array
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.model.context import Context, Record
+from hpcopt.model.counts import Cost, Kept, Needs
+from hpcopt.model.linear import linear_cost, linear_needs, linear_tensors
+from hpcopt.model.micro_batch import MicroBatch
+from hpcopt.model.weights import OpenUnit, carve
+
+
+@dataclass(frozen=True)
+class Mlp:
+    inputs: tuple[str, str]
+    """The names of the gate and up projections."""
+    output: str
+
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]:
+        hidden, inner = shard.spec.hidden, (shard.spec.intermediate, shard.intermediate)
+        gate_up = linear_tensors(dict.fromkeys(self.inputs, inner), "column", hidden, tuning, prefix)
+        return gate_up + linear_tensors({self.output: inner}, "row", hidden, tuning, prefix)
+
+    def needs(self, shard: Shard, tuning: Tuning) -> Needs:
+        """SwiGLU's output is cheaper to redo than to keep."""
+        inner, entries = shard.intermediate.size, self.tensors(shard, tuning)
+        adapters = linear_needs(entries, gate_up_narrow=self.inputs[0], down_narrow=self.output)
+        return Needs(
+            {"gate_up": Kept((2 * inner,))} | adapters.kept, {"model.inner": inner} | adapters.scratch
+        )
+
+    def cost(self, shard: Shard, tuning: Tuning, seq_len: int, backward: bool) -> Cost:
+        values = (8 if backward else 3) * shard.intermediate.size
+        return linear_cost(self.tensors(shard, tuning), backward)._replace(values=values, calls=1)
+
+    def fill(self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, record: Record) -> None:
+        on.linear.forward(unit, self.inputs[0], batch, x, record["gate_up"], record.get("gate_up_narrow"))
+
+    def finish(self, on: Context, unit: OpenUnit, batch: MicroBatch, record: Record, out: Array) -> None:
+        inner = carve(on.arrays["model.inner"], len(out), record["gate_up"].shape[1] // 2)
+        on.ops.swiglu(record["gate_up"], inner)
+        on.linear.forward(unit, self.output, batch, inner, out, record.get("down_narrow"))
+
+    def backward(
+        self, on: Context, unit: OpenUnit, batch: MicroBatch, x: Array, d_out: Array, record: Record
+    ) -> None:
+        gate_up = record["gate_up"]
+        inner = carve(on.arrays["model.inner"], len(x), gate_up.shape[1] // 2)
+        if on.linear.needs_input(unit, self.output):
+            on.ops.swiglu(gate_up, inner)
+        on.linear.backward(unit, self.output, batch, inner, d_out, inner, record.get("down_narrow"))
+        on.ops.swiglu_backward(inner, gate_up)
+        on.linear.backward(unit, self.inputs[0], batch, x, gate_up, x, record.get("gate_up_narrow"))
