@@ -4,12 +4,11 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
 
 from hpcopt.backend.ops import Array, DropoutMask, Ops
 from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import Span
-from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.layout.tensors import Entry, Rule, Tensor, Tuning
 from hpcopt.model.counts import Cost, Kept, Needs
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit, carve
@@ -22,7 +21,7 @@ def adapter_key(key: str) -> str:
 
 def linear_tensors(
     parts: Mapping[str, tuple[int, Span]],
-    rule: Literal["column", "row"],
+    rule: Rule,
     hidden: int,
     tuning: Tuning,
     prefix: str,
@@ -30,7 +29,8 @@ def linear_tensors(
     """`parts` gives each matrix's size along the split axis, and the range held. The first name is the key."""
     key, order, ranks = next(iter(parts)), 1 if rule == "column" else -1, Span(0, tuning.rank)
     # A follows the matrix's columns and B its rows, so one of them is sharded and the other replicated.
-    a_rule, b_rule = (rule, "replicated") if rule == "row" else ("replicated", rule)
+    a_rule: Rule = "row" if rule == "row" else "replicated"
+    b_rule: Rule = "column" if rule == "column" else "replicated"
     matrices, downs, ups = [], [], []
     for index, (name, (size, held)) in enumerate(parts.items()):
         shape, box = (size, hidden)[::order], (held, Span(0, hidden))[::order]

@@ -99,8 +99,8 @@ class ClusterWithFamily:
         return self._cluster.run(ranks, _with_family, self._folder, function, *args, **options)
 
 
-def export(train, run):
-    status, _, errors = command(train.cluster, "export", run.folder, run.folder / "model")
+def export(train, run, *flags):
+    status, _, errors = command(train.cluster, "export", run.folder, "--to", run.folder / "model", *flags)
     assert status == 0, errors
     return run.folder / "model"
 
@@ -146,7 +146,7 @@ def test_its_adapters_train_and_merge(trained):
     train, weights = trained
     run = train(max_steps=3, recompute=1, **ADAPTERS)
     assert len(run.tensors("model")) == 2 * sum("_proj" in name for name in weights)
-    merged = {name: x.astype(np.float64) for name, x in stored(export(train, run)).items()}
+    merged = {name: x.astype(np.float64) for name, x in stored(export(train, run, "--merge")).items()}
     assert reference_loss(merged) < run.column("loss")[-1] < run.column("loss")[0]
 
 
