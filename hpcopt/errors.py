@@ -27,5 +27,9 @@ class InputError(HpcoptError):
     exit_status = EXIT_BAD_INPUT
 
 
+class DivergenceError(HpcoptError):
+    """Losses, gradients or weights that are no longer finite."""
+
+
 class DamagedFileError(InputError):
     """A stored file that is cut short or fails its checksums."""

@@ -13,6 +13,8 @@ _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d+)")
 def seconds_of(text: str) -> float | None:
     """Reads 90m, 1h30m, 0, and Slurm's M:S, H:M:S and D-H:M:S. A bare number could mean either, so is None."""
     text = text.strip().lower()
+    if len(text) > 40:
+        return None
     if text == "0":
         return 0.0
     if text and not _WITH_UNITS.sub("", text):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from hpcopt.config.durations import seconds_of
 from hpcopt.errors import InputError
 
 T = TypeVar("T")
@@ -230,15 +231,14 @@ class Settings:
     @property
     def save_interval(self) -> tuple[int, float]:
         """Steps and seconds between checkpoints; at most one of them is not zero."""
-        match = re.fullmatch(r"(\d+)|(\d+(?:\.\d+)?)([smh])", self.save_every.strip())
-        if match is None:
+        if re.fullmatch(r"[0-9]{1,18}", self.save_every.strip()):
+            return int(self.save_every), 0.0
+        if (seconds := seconds_of(self.save_every)) is None:
             raise InputError(
-                f"--save-every {self.save_every!r} is neither a number of steps nor a time. "
-                "Write it like 100, 90s, 30m or 2h."
+                f"--save-every {self.save_every!r} is neither a number of steps nor a time.",
+                "Write it like 100, 90s, 30m or 1h30m.",
             )
-        if match[1]:
-            return int(match[1]), 0.0
-        return 0, float(match[2]) * {"s": 1, "m": 60, "h": 3600}[match[3]]
+        return 0, seconds
 
     @property
     def slowed(self) -> dict[int, float]:

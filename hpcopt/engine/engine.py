@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from hpcopt.backend.base import Backend
@@ -10,11 +10,13 @@ from hpcopt.backend.flat import walk
 from hpcopt.backend.ops import Array
 from hpcopt.comm.ranks import Ranks
 from hpcopt.engine.copies import Copies
+from hpcopt.engine.interrupt import Interrupt
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.pace import Pace
 from hpcopt.engine.pipeline import Pipeline
 from hpcopt.engine.state import State
 from hpcopt.engine.transports import connect
+from hpcopt.errors import InputError
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import Span, cut, intersect, share
@@ -39,6 +41,8 @@ class Outcome:
     tokens: int
     grad_norm: float = 0.0
     figures: Figures = field(default_factory=dict)
+    interrupted: bool = False
+    """Whether micro-batches were left out, so that the rest means nothing."""
 
     @property
     def loss(self) -> float:
@@ -87,7 +91,11 @@ class Engine:
         self._pace = Pace(settings.slowed.get(part.position.replica, 1.0), backend, ranks.world.clock)
         stage.between_layers = self._between_layers
         self._counted = intersect(owned, part.replica_share) if self.strategy.lockstep else owned
+        self.interrupt = Interrupt(ranks)
+        self.read_error: InputError | None = None
+        """Why this rank could not read its data. It interrupts the work, so that the run can still save."""
         self._targets = self._tokens = 0
+        self._interrupted = False
 
     def _between_layers(self) -> None:
         self._pace.hold_back()
@@ -100,11 +108,26 @@ class Engine:
 
     def _batches(self, read: Reader, groups: list[Span], dropout_step: int | None) -> Iterator[MicroBatch]:
         self._targets = self._tokens = 0
+        self._interrupted = False
         self.backend.ops.fill_zero(self._figures)
-        return (self._load(read, group, dropout_step) for group in groups)
+        for index, group in enumerate(groups):
+            sequences = self._read(read, group)
+            self._interrupted = self.interrupt.agreed(first=index == 0, unreadable=not sequences)
+            if self._interrupted:
+                return
+            if self.read_error and not sequences:  # Earlier stages have run this micro-batch already.
+                raise self.read_error
+            yield self._load(sequences, group.start, dropout_step)
 
-    def _load(self, read: Reader, group: Span, dropout_step: int | None) -> MicroBatch:
-        batch = self._loader.load([read(index) for index in range(*group)], group.start, dropout_step)
+    def _read(self, read: Reader, group: Span) -> list[TokenSequence]:
+        try:
+            return [read(index) for index in range(*group)]
+        except InputError as error:
+            self.read_error = error
+            return []
+
+    def _load(self, sequences: list[TokenSequence], first: int, dropout_step: int | None) -> MicroBatch:
+        batch = self._loader.load(sequences, first, dropout_step)
         self._targets += len(batch.targets)
         self._tokens += batch.size
         return batch
@@ -117,8 +140,8 @@ class Engine:
         speaks = self.part.table.head and self.part.position.shard == 0
         mine = [loss, self._targets, self._tokens] if speaks else [0, 0, 0]
         group = self.ranks.world if whole_job else self.ranks.replica
-        loss, targets, tokens, squares = group.sum([*mine, squares]).tolist()
-        return Outcome(loss, round(targets), round(tokens)), squares
+        loss, targets, tokens, squares, cut_short = group.sum([*mine, squares, self._interrupted]).tolist()
+        return Outcome(loss, round(targets), round(tokens), interrupted=bool(cut_short)), squares
 
     def gradient(self, read: Reader, sequences: Span, step: int) -> Outcome:
         """Leaves the gradient of the loss, summed over targets and scaled, in the state.
@@ -149,8 +172,10 @@ class Engine:
         return 1 / (self.loss_scale.value * max(1, outcome.targets))
 
     def step(self, read: Reader, sequences: Span, step: int, learning_rate: float) -> Outcome:
-        """A step without targets, or with a gradient that is not finite, changes no weight."""
+        """A step that is interrupted, has no targets or has a gradient that is not finite changes no weight."""
         outcome = self.gradient(read, sequences, step)
+        if outcome.interrupted:
+            return outcome
         if not outcome.finite:
             self.loss_scale.overflowed()
         elif outcome.targets:
@@ -175,15 +200,17 @@ class Engine:
         yield
         member.copy(state.gradients, weights)
 
-    def evaluate(self, read: Reader, count: int) -> Outcome:
-        """The loss of the model that would be exported. All replicas share the sequences."""
+    def evaluate(self, read: Reader, count: int, centre: bool = True) -> Outcome:
+        """The loss of the model that would be exported, or of the replicas' own. They share the sequences."""
         mine = share(count, self.part.job.grid.dp, self.part.position.replica)
         groups = list(cut([mine], self.part.job.settings.micro_batch_size))
-        with self._computing_with_centre():
+        with self._computing_with_centre() if centre else nullcontext():
             self._pipeline.evaluate(self._batches(read, groups, None), self._figures[:1])
         return self._read_figures(whole_job=True)[0]
 
     def close(self) -> None:
         self.strategy.close()
+        self.interrupt.close()
         self.backend.synchronize()
+        self.transports.close()
         self.memory.close()

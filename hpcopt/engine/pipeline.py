@@ -32,6 +32,8 @@ class _Link:
         self._ops.combine(self._posted, 1.0, x, 1.0, delta)
 
     def flush(self, receive: Array | None = None) -> None:
+        if self._posted is None and receive is None:
+            return
         self.wait()
         self._pending = self._transport.exchange(self._peer, self._posted, receive)
         self._posted = None
@@ -81,19 +83,29 @@ class Pipeline:
         scale: float,
         finished: Callable[[Unit], None],
     ) -> None:
-        """`finished` hears of each unit whose gradient is complete for all `count` micro-batches."""
-        lead = min(self._lead, count)
+        """`finished` hears of each unit whose gradient is complete for all `count` micro-batches.
+
+        `batches` may end early, at the same one on all stages.
+        """
         waiting: deque[tuple[MicroBatch, int]] = deque()
-        for tick in range(count + lead):
-            if tick < count:
-                waiting.append((next(batches), tick % self._slots))
-                self._forward(*waiting[-1], loss, scale)
-            if tick >= lead:
-                self._backward(*waiting.popleft(), finished if tick == count + lead - 1 else lambda _: None)
-                if self._previous and tick >= count - 1:
-                    self._previous.flush()
+
+        def backward() -> None:
+            batch, index = waiting.popleft()
+            self._backward(batch, index % self._slots, finished if index == count - 1 else lambda _: None)
+
+        for index, batch in enumerate(batches):
+            waiting.append((batch, index))
+            self._forward(batch, index % self._slots, loss, scale)
+            if len(waiting) > self._lead:
+                backward()
             elif self._next:
                 self._next.flush()
+        while True:
+            if self._previous:
+                self._previous.flush()
+            if not waiting:
+                break
+            backward()
         self._drain()
 
     def evaluate(self, batches: Iterator[MicroBatch], loss: Array) -> None:

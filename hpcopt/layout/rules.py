@@ -5,6 +5,7 @@ from collections.abc import Callable
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 
+_LARGEST_WHOLE = 10**15
 _ASYNC = "max_staleness staleness_penalty expected_staleness push_weight no_bounded_staleness mixing_ratio"
 
 _NEEDS: list[tuple[str, str, Callable[[Settings], bool]]] = [
@@ -87,6 +88,8 @@ def _check_bounds(name: str, value: float, bounds: str) -> None:
     low, high = bounds[1:-1].split(", ")
     above = value >= float(low) if bounds[0] == "[" else value > float(low)
     below = value <= float(high) if bounds[-1] == "]" else value < float(high)
+    if above and below and value > _LARGEST_WHOLE and isinstance(value, int):
+        raise InputError(f"{flag(name)} is too large.", f"Give at most {_LARGEST_WHOLE:,}.")
     if not (above and below):
         wanted = f"{'at least' if bounds[0] == '[' else 'above'} {low}"
         if high != "inf":

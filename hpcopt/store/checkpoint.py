@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Values, piece_elements
-from hpcopt.errors import DamagedFileError, HpcoptError
+from hpcopt.errors import DamagedFileError, DivergenceError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import open_file, read_json, reporting_damage
@@ -19,7 +19,7 @@ from hpcopt.layout.spans import Box, box_slices, cut, whole
 from hpcopt.layout.tensors import Tensor
 
 KIND = "hpcopt checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL = "model"
 
 
@@ -47,6 +47,10 @@ class RunState:
     progress: dict[str, Any]
     revision: str | None = None
     """The hub's commit of the model."""
+    ahead: list[dict[str, Any]] = field(default_factory=list)
+    """The results of the shares of later steps that faster replicas had done when the run stopped."""
+    fallback: tuple[int, float] | None = None
+    """The step of the checkpoint to go back to if the run diverges, and its excess loss."""
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -71,10 +75,7 @@ def replica_prefix(replica: int | None) -> str:
 def require_finite(dataset: str, values: Values) -> None:
     """A finite gradient can still overflow a weight or a moment."""
     if not np.isfinite(values).all():
-        raise HpcoptError(
-            f"/{dataset} is no longer finite, so no checkpoint was saved. Earlier ones are whole. "
-            "Use a lower --learning-rate."
-        )
+        raise DivergenceError(f"/{dataset} is no longer finite, so no checkpoint was saved.")
 
 
 class _Stored:

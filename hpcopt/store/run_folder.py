@@ -14,13 +14,32 @@ from typing import Any
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
 from hpcopt.store.checkpoint import list_checkpoints, step_of
-from hpcopt.system.lock import Claim
+from hpcopt.store.metrics_file import MetricsFile
+from hpcopt.system.lock import FolderLock
 
 METRICS, SUMMARY, PLAN, CHECKPOINTS = "metrics.jsonl", "summary.json", "plan.h5", "checkpoints"
 TOKENS, EVAL_TOKENS = "tokens.h5", "eval-tokens.h5"
 PULSE, LOCK = ".pulse", ".lock"
-DAMAGED_SUFFIX = ".damaged"
-_LEFT_BY_A_KILL = (f"{CHECKPOINTS}/step-*.h5", f".{TOKENS}.*", f".{EVAL_TOKENS}.*", PLAN, SUMMARY)
+ORIGIN = ".origin"
+"""Holds the path of the checkpoint from which the run branched."""
+DAMAGED, DIVERGED = ".damaged", ".diverged"
+"""Suffixes of checkpoints that are set aside. A file named `DIVERGED` marks a run that has ever diverged."""
+_LEFT_BY_A_KILL = (f"{CHECKPOINTS}/step-*.h5", f".{TOKENS}.*", f".{EVAL_TOKENS}.*", PLAN, SUMMARY, ORIGIN)
+
+
+def origin_of(path: Path) -> Path | None:
+    with suppress(OSError):
+        return Path(os.fsdecode((path / ORIGIN).read_bytes()))
+    return None
+
+
+def resume_point(path: Path) -> Path | None:
+    own = list_checkpoints(path)
+    return own[-1] if own else origin_of(path)
+
+
+def has_diverged(path: Path) -> bool:
+    return (path / DIVERGED).exists()
 
 
 def holds_run(path: Path) -> bool:
@@ -43,47 +62,18 @@ def _refusing(path: Path) -> Iterator[None]:
         ) from None
 
 
-class Metrics:
-    """metrics.jsonl. It has no buffer, so that nothing is left to fail when it is closed."""
-
-    def __init__(self, path: Path, step: int) -> None:
-        """Drops the lines after `step`, which a resumed run is about to repeat."""
-        self._path, kept = path, 0
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError), path.open("rb") as lines:
-            for line in lines:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                kept += len(line)
-        self._file = path.open("ab", buffering=0)
-        self._file.truncate(kept)
-
-    def write(self, line: dict[str, Any]) -> None:
-        rest = (json.dumps(line, allow_nan=False) + "\n").encode()
-        with reporting_failure(self._path):
-            while rest:
-                rest = rest[self._file.write(rest) :]
-
-    def flush_to_disk(self) -> None:
-        with reporting_failure(self._path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._file.close()
-
-
 class RunFolder:
-    """Claims the folder. Until `begin` is called, closing it removes whatever this job put there."""
+    """Locks the folder. Until `begin` is called, closing it removes whatever this job put there."""
 
     def __init__(self, path: Path, new: bool = False) -> None:
         """With `new`, a number is added to the name if it is taken."""
-        self.metrics: Metrics | None = None
+        self.metrics: MetricsFile | None = None
         with _refusing(path):
             self._made = [folder for folder in path.parents if not folder.exists()]
             self.path = self._make(path, new)
             self._before = set(self.path.iterdir())
             try:
-                self._claim = Claim(self.path / LOCK)
+                self._lock = FolderLock(self.path / LOCK)
             except OSError:
                 self._remove_own_files()
                 raise
@@ -116,45 +106,83 @@ class RunFolder:
             return usage.free if usage.total else None  # Some file systems report nothing.
         return None
 
+    def record_origin(self, checkpoint: Path) -> None:
+        self._publish(ORIGIN, os.fsencode(checkpoint.absolute()))
+
     def begin(self, step: int) -> None:
         """The run goes on after `step`. Later checkpoints failed their check, and must not count again."""
-        self._claim.confirm()
+        self._lock.confirm()
         with reporting_failure(self.path):
-            self.metrics = Metrics(self.path / METRICS, step)
+            self.metrics = MetricsFile(self.path / METRICS, step)
             (self.path / SUMMARY).unlink(missing_ok=True)
-            for path in list_checkpoints(self.path):
-                if step_of(path) > step:
-                    path.replace(path.with_name(path.name + DAMAGED_SUFFIX))
+            self._set_aside(step, DAMAGED)
+
+    def _set_aside(self, after: int, suffix: str) -> None:
+        for path in list_checkpoints(self.path):
+            if step_of(path) > after:
+                path.replace(path.with_name(path.name + suffix))
+
+    def mark_diverged(self, fallback: int) -> None:
+        """Makes the checkpoint of step `fallback` the one that a resume finds."""
+        self._lock.confirm()
+        with reporting_failure(self.path):
+            (self.path / DIVERGED).touch()
+            self._set_aside(fallback, DIVERGED)
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it was removed or moved. Asking costs no call to the file system."""
+        return self._lock.is_gone
+
+    def restore(self) -> bool:
+        """Makes the folder and its metrics again where they are gone, and returns whether they were."""
+        assert self.metrics
+        if self.metrics.is_in_place() and not self.is_lost:
+            return False
+        with reporting_failure(self.path):
+            if not (self.path / LOCK).exists():
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock.release()
+                self._lock = FolderLock(self.path / LOCK)
+                (self.path / PULSE).write_bytes(bytes(8))
+            self._lock.confirm()
+            if not self.metrics.is_in_place():
+                self.metrics.put_back()
+        return True
 
     def prepare_checkpoint(self) -> None:
         """The metrics go to disk first, so that a checkpoint never has steps that they lack."""
         assert self.metrics
-        self._claim.confirm()
+        self._lock.confirm()
         self.metrics.flush_to_disk()
         with reporting_failure(self.path / CHECKPOINTS):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
 
-    def prune(self, keep: int | None, newest: Path) -> None:
-        """Counts back from the checkpoint that was just written whole, so that one always stays."""
-        earlier = [path for path in list_checkpoints(self.path) if step_of(path) <= step_of(newest)]
+    def prune(self, keep: int | None, newest: int, spared: int) -> None:
+        """Counts back from the step that was just written whole."""
+        earlier = [path for path in list_checkpoints(self.path) if step_of(path) <= newest]
         for path in earlier[:-keep] if keep else []:
             try:
-                path.unlink(missing_ok=True)
+                if step_of(path) != spared:
+                    path.unlink(missing_ok=True)
             except OSError as error:
                 raise HpcoptError(
-                    f"Could not remove {path}: {error.strerror}. Remove it, or drop --keep-checkpoints."
+                    f"Could not remove {path}: {error.strerror}.", "Remove it, or drop --keep-checkpoints."
                 ) from None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        path, partial = self.path / SUMMARY, self.path / (SUMMARY + PARTIAL_SUFFIX)
-        self._claim.confirm()
+        self._publish(SUMMARY, (json.dumps(summary, indent=2, allow_nan=False) + "\n").encode())
+
+    def _publish(self, name: str, content: bytes) -> None:
+        path, partial = self.path / name, self.path / (name + PARTIAL_SUFFIX)
+        self._lock.confirm()
         with reporting_failure(path):
-            partial.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+            partial.write_bytes(content)
             publish(partial, path)
 
     def _remove_own_files(self) -> None:
         with suppress(OSError):
-            for name in (TOKENS, EVAL_TOKENS, PLAN, LOCK):
+            for name in (TOKENS, EVAL_TOKENS, PLAN, ORIGIN, LOCK):
                 if self.path / name not in self._before:
                     (self.path / name).unlink(missing_ok=True)
             for folder in self._made:
@@ -163,9 +191,9 @@ class RunFolder:
     def close(self) -> None:
         if self.metrics:
             self.metrics.close()
-        if self._claim.is_held():
+        if self._lock.is_held():
             with suppress(OSError):
                 (self.path / PULSE).unlink()
             if not self.metrics:
                 self._remove_own_files()
-        self._claim.release()
+        self._lock.release()

@@ -10,12 +10,14 @@ import numpy as np
 
 from hpcopt.backend.flat import Flat
 from hpcopt.engine.engine import Engine
+from hpcopt.engine.state import Source, Values
 from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import mark, write_json
 from hpcopt.hdf5.writer import Dataset, ParallelFile
 from hpcopt.layout.buffers import FP32
 from hpcopt.layout.job import Job
-from hpcopt.layout.spans import Span
+from hpcopt.layout.spans import Box, Span, box_shape
+from hpcopt.layout.tensors import Tensor
 from hpcopt.optim.local import moment_names
 from hpcopt.store.checkpoint import (
     FORMAT_VERSION,
@@ -115,30 +117,64 @@ def keeps_replicas(job: Job, checkpoint: Checkpoint) -> bool:
     )
 
 
+def _restarts_from_mean(job: Job, checkpoint: Checkpoint) -> bool:
+    """The centre lacks the steps since the last exchange, and the replicas' mean has them."""
+    has_replicas = checkpoint.settings.save_contents == "all"
+    return has_replicas and not keeps_replicas(job, checkpoint) and checkpoint.steps_past_centre > 0
+
+
 def describe_restart(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
     if checkpoint.settings.save_contents == "centre":
         yield "  it holds the centre alone, so the replicas restart from that with fresh optimizer state"
+        if lost := checkpoint.steps_past_centre:
+            yield f"  the centre is that of step {checkpoint.state.step - lost:,}; later local steps are left out"
     elif not keeps_replicas(job, checkpoint):
-        yield f"  it had {checkpoint.state.layout['dp']} replicas, so these {job.grid.dp} restart from its centre"
-    if not keeps_replicas(job, checkpoint) and (lost := checkpoint.steps_past_centre):
-        yield f"  the centre is that of step {checkpoint.state.step - lost:,}; later local steps are left out"
+        start = "their mean" if _restarts_from_mean(job, checkpoint) else "its centre"
+        yield f"  it had {checkpoint.state.layout['dp']} replicas, so these {job.grid.dp} restart from {start}"
+
+
+@dataclass(frozen=True)
+class _WeightedSum:
+    sources: Sequence[Source]
+    weight: float
+
+    def read(self, tensor: Tensor, box: Box) -> Values:
+        total = np.zeros(box_shape(box), np.float32)
+        for source in self.sources:
+            total += source.read(tensor, box)
+        return total * np.float32(self.weight)
+
+
+def _restore_weights(engine: Engine, checkpoint: Checkpoint, prefix: str) -> None:
+    job, world = engine.part.job, engine.ranks.world
+    if not _restarts_from_mean(job, checkpoint):
+        with world.agreed():
+            engine.state.load_weights(checkpoint.source(prefix * keeps_replicas(job, checkpoint) + MODEL))
+        return
+    # Each saved replica is read once, by one of the new ones.
+    saved, replica = checkpoint.state.layout["dp"], engine.part.position.replica
+    sources = [checkpoint.source(replica_prefix(old) + MODEL) for old in range(replica, saved, job.grid.dp)]
+    with world.agreed():
+        engine.state.load_weights(_WeightedSum(sources, job.grid.dp / saved))
+    engine.strategy.average()
 
 
 def restore(engine: Engine, checkpoint: Checkpoint) -> None:
+    """Collective."""
     part, state, strategy = engine.part, engine.state, engine.strategy
     saved = checkpoint.state.optimizers
     replica = part.position.replica % len(saved)
     prefix = replica_prefix(None if strategy.lockstep else replica)
-    whole = keeps_replicas(part.job, checkpoint)
-    state.load_weights(checkpoint.source(prefix + MODEL if whole else MODEL))
-    if checkpoint.settings.save_contents == "all":
-        engine.optimizer.count = saved[replica]["count"]
-        for name, flat in state.trained.moments.items():
-            state.load(flat, checkpoint.source(f"{prefix}optimizer/{name}"), part.updated)
-        for name in saved_names(part.job.settings):
-            state.load(state.flats[name], checkpoint.source(f"strategy/{name}"))
-    if strategy.centre is not None:
-        state.load(strategy.centre, checkpoint.source(MODEL), strategy.centre_share)
+    _restore_weights(engine, checkpoint, prefix)
+    with engine.ranks.world.agreed():
+        if checkpoint.settings.save_contents == "all":
+            engine.optimizer.count = saved[replica]["count"]
+            for name, flat in state.trained.moments.items():
+                state.load(flat, checkpoint.source(f"{prefix}optimizer/{name}"), part.updated)
+            for name in saved_names(part.job.settings):
+                state.load(state.flats[name], checkpoint.source(f"strategy/{name}"))
+        if strategy.centre is not None:
+            state.load(strategy.centre, checkpoint.source(MODEL), strategy.centre_share)
     if checkpoint.state.strategy:
         strategy.restore_totals(checkpoint.state.strategy)
     if checkpoint.settings.precision == part.job.settings.precision:

@@ -55,10 +55,10 @@ def _bar(stream: IO[str]) -> "Progress":
 
 
 def _print(text: str, stream: IO[str]) -> None:
-    """A reader that has gone, as after `| head`, must not cost the run."""
+    """A reader that has gone, as after `| head`, or a log on a full disk must not cost the run."""
     try:
         print(text, file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

@@ -41,7 +41,7 @@ def _machine() -> str:
     return os.urandom(8).hex()
 
 
-class Claim:
+class FolderLock:
     def __init__(self, path: Path) -> None:
         self._path, self._released = path, threading.Event()
         self._own: dict[str, Any] = {
@@ -53,6 +53,8 @@ class Claim:
             "restart": os.environ.get("SLURM_RESTART_COUNT"),
             "token": os.urandom(8).hex(),
         }
+        self.is_gone = False
+        """Whether the last renewal found no file."""
         self._lock = path.open("ab")
         try:
             self._wait_for_turn()
@@ -60,7 +62,7 @@ class Claim:
         except BaseException:
             self._lock.close()
             raise
-        self._renewer = threading.Thread(target=self._renew, name="hpcopt-claim", daemon=True)
+        self._renewer = threading.Thread(target=self._renew, name="hpcopt-lock", daemon=True)
         self._renewer.start()
 
     def _read(self) -> dict[str, Any]:
@@ -106,10 +108,16 @@ class Claim:
     def is_held(self) -> bool:
         return bool(self._read().get("token", self._own["token"]) == self._own["token"])
 
+    def renew(self) -> None:
+        try:
+            self._write(self._own | {"renewed": time.time()})
+            self.is_gone = False
+        except OSError as error:
+            self.is_gone = error.errno in (errno.ENOENT, errno.ESTALE)
+
     def _renew(self) -> None:
         while not self._released.wait(RENEWAL_SECONDS) and self.is_held():
-            with suppress(OSError):
-                self._write(self._own | {"renewed": time.time()})
+            self.renew()
 
     def confirm(self) -> None:
         """Before a write: two jobs may have started together, or this one was suspended for long."""

@@ -1,4 +1,4 @@
-"""Turns SIGUSR1, SIGTERM and Ctrl-C into a request to save and stop. Signals belong to the whole process."""
+"""Turns a scheduler's signals and Ctrl-C into a request to save and stop. Signals belong to the whole process."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def _note(number: int, _: object) -> None:
     _Request.name = signal.Signals(number).name
     if number == signal.SIGINT:
         signal.signal(number, signal.SIG_DFL)  # A second Ctrl-C ends the job at once.
-    elif number == signal.SIGTERM and not _Request.training:
+    elif not _Request.training:
         timer = threading.Timer(SECONDS_TO_START, _give_up_starting)
         timer.daemon = True
         timer.start()
@@ -36,7 +36,9 @@ def _note(number: int, _: object) -> None:
 
 def _give_up_starting() -> None:
     if _Request.name and not _Request.training:
-        os.write(2, b"hpcopt: stopped by SIGTERM while starting; there was nothing to save.\n")
+        os.write(
+            2, f"hpcopt: stopped by {_Request.name} while starting; there was nothing to save.\n".encode()
+        )
         os._exit(EXIT_RESUMABLE)
 
 
@@ -55,9 +57,10 @@ def _handling(*numbers: signal.Signals) -> Iterator[None]:
 
 @contextmanager
 def from_the_start() -> Iterator[None]:
-    """A request that comes while the run is set up is met after its first step. Ctrl-C is not put off."""
+    """A request that comes while the run is set up is met after its first micro-batch. Ctrl-C is not put off."""
     try:
-        with _handling(signal.SIGUSR1, signal.SIGTERM):
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        with _handling(*(number for number in STOP_SIGNALS if number != signal.SIGHUP or not under_nohup)):
             yield
     finally:
         _Request.name, _Request.training = None, False

@@ -10,8 +10,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcopt.errors import EXIT_FAILURE
 
@@ -19,13 +21,22 @@ from hpcopt.errors import EXIT_FAILURE
 _TICKS = 8
 _LONGEST_TICK = 60.0
 _OWN_BYTES_A_TICK = 4096
+# Other threads download and prefetch, but they also renew the lock and draw a progress bar, hung or not.
+_BACKGROUND_BYTES_A_SECOND = 16384
 _WAITING_MODULES = ("hpcopt.comm.", "hpcopt.backend.cuda.nccl")
 
 
-def _bytes_moved() -> int:
+def _bytes_moved(task: str) -> int:
     with suppress(OSError, ValueError):
-        return sum(int(line.split()[1]) for line in Path("/proc/self/io").read_text().splitlines()[:2])
+        return sum(int(line.split()[1]) for line in Path(f"/proc/{task}/io").read_text().splitlines()[:2])
     return 0
+
+
+class _Activity(NamedTuple):
+    beats: int
+    own_bytes: int
+    process_bytes: int
+    computed: float | None
 
 
 class Watchdog:
@@ -36,13 +47,18 @@ class Watchdog:
 
     def __init__(self, timeout: float, pulse: Path, rank: int) -> None:
         self._timeout, self._pulse, self._rank = timeout, pulse, rank
-        self._tick = min(timeout / _TICKS, _LONGEST_TICK)
-        self._watched = threading.get_ident()
-        self._beats = self._signs = 0
+        self.tick = min(timeout / _TICKS, _LONGEST_TICK)
+        self._watched, self._task = threading.get_ident(), f"self/task/{threading.get_native_id()}"
+        self._beats = self._signs = self._signs_judged = self._idle_ticks = 0
+        self._heard, self._last = b"", self._activity()
         self._closed = threading.Event()
         # Two threads, because the one that uses the file hangs when the file system does.
-        for work in (self._listen, self._judge) if timeout else ():
-            threading.Thread(target=work, name="hpcopt-watchdog", daemon=True).start()
+        for work in (self.listen, self.judge) if timeout else ():
+            threading.Thread(target=self._repeat, args=[work], name="hpcopt-watchdog", daemon=True).start()
+
+    def _repeat(self, work: Callable[[], None]) -> None:
+        while not self._closed.wait(self.tick):
+            work()
 
     def beat(self) -> None:
         self._beats += 1
@@ -59,26 +75,34 @@ class Watchdog:
             return time.clock_gettime(time.pthread_getcpuclockid(self._watched))
         return time.process_time()
 
-    def _listen(self) -> None:
-        heard, last = b"", (0, _bytes_moved(), self._computed())
-        while not self._closed.wait(self._tick):
-            beats, moved, computed = now = (self._beats, _bytes_moved(), self._computed())
-            with suppress(OSError):
-                if beats != last[0] or moved - last[1] > _OWN_BYTES_A_TICK or computed not in (None, last[2]):
-                    self._signs += 1
-                    with self._pulse.open("r+b", buffering=0) as file:
-                        file.write(os.urandom(8))
-                elif (news := self._pulse.read_bytes()) != heard:
-                    self._signs += 1
-                    heard = news
-            last = now
+    def _activity(self) -> _Activity:
+        return _Activity(self._beats, _bytes_moved(self._task), _bytes_moved("self"), self._computed())
 
-    def _judge(self) -> None:
-        seen = idle = 0
-        while not self._closed.wait(self._tick):
-            seen, idle = self._signs, (idle + 1 if seen == self._signs else 0)
-            if idle * self._tick >= self._timeout:
-                self._end_job()
+    def listen(self) -> None:
+        """Once a tick: tells the other ranks of this one's progress, or hears of theirs."""
+        last, now = self._last, self._activity()
+        self._last = now
+        background = _OWN_BYTES_A_TICK + _BACKGROUND_BYTES_A_SECOND * self.tick
+        with suppress(OSError):
+            if (
+                now.beats != last.beats
+                or now.own_bytes - last.own_bytes > _OWN_BYTES_A_TICK
+                or now.process_bytes - last.process_bytes > background
+                or now.computed not in (None, last.computed)
+            ):
+                self._signs += 1
+                with self._pulse.open("r+b", buffering=0) as file:
+                    file.write(os.urandom(8))
+            elif (news := self._pulse.read_bytes()) != self._heard:
+                self._signs += 1
+                self._heard = news
+
+    def judge(self) -> None:
+        """Once a tick."""
+        self._idle_ticks = self._idle_ticks + 1 if self._signs == self._signs_judged else 0
+        self._signs_judged = self._signs
+        if self._idle_ticks * self.tick >= self._timeout:
+            self._end_job()
 
     def _end_job(self) -> None:
         with suppress(OSError):
@@ -89,5 +113,5 @@ class Watchdog:
                 f"Rank {self._rank} on {platform.node()} is at:\n{stack}"
             )
             os.write(2, text.encode(errors="replace"))
-        time.sleep(3 * self._tick)  # The other ranks notice up to two ticks later.
+        time.sleep(3 * self.tick)  # The other ranks notice up to two ticks later.
         os._exit(EXIT_FAILURE)

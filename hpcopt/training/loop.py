@@ -1,102 +1,116 @@
 """The training loop. Replicas work at their own pace from one meeting to the next."""
 
 import time
-from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
-from hpcopt.comm.group import Group
-from hpcopt.config.settings import Settings
 from hpcopt.engine.engine import Reader
-from hpcopt.errors import HpcoptError
+from hpcopt.errors import DivergenceError
 from hpcopt.layout.batch import TokenSequence
-from hpcopt.layout.spans import Span, share
+from hpcopt.layout.spans import share
 from hpcopt.optim.schedule import learning_rate
-from hpcopt.store import snapshot
-from hpcopt.store.checkpoint import RunState, checkpoint_path
-from hpcopt.store.plan_file import write_plan
-from hpcopt.store.run_folder import PLAN, RunFolder
 from hpcopt.strategy.advice import warnings_about
+from hpcopt.strategy.base import Figures, Work
 from hpcopt.system import signals
-from hpcopt.system.console import Display, format_loss
-from hpcopt.training.deadline import Deadline, seconds_left
-from hpcopt.training.meetings import Meetings, Wishes
-from hpcopt.training.metrics import Journal, Share, Totals, finite_or_none
-from hpcopt.training.profile import Profile, describe_profile
-from hpcopt.training.session import Session, open_session, shortfall
-from hpcopt.training.space import check_space
-from hpcopt.training.summary import describe_ending, summarise
+from hpcopt.system.console import format_loss
+from hpcopt.training.deadline import Deadline
+from hpcopt.training.meetings import Meetings, Request
+from hpcopt.training.metrics import MetricsLog, Result, Totals, finite_or_none
+from hpcopt.training.saving import NOT_FINITE, Saver
+from hpcopt.training.session import Session
 
 # fp16 may need this many halvings of its loss scale; in other types a few failures in a row mean divergence.
 _MOST_SKIPS_IN_A_ROW = {"fp16": 30, "bf16": 5, "fp32": 5}
-
-
-def train(
-    settings: Settings, world: Group, quiet: bool = False, started: float | None = None
-) -> dict[str, Any]:
-    """Collective. Returns the summary on every rank. The time limit counts from `started`, a monotonic time."""
-    started = time.monotonic() if started is None else started
-    display = Display(world.rank == 0 and not quiet)
-    with signals.from_the_start(), open_session(settings, world, display) as session:
-        with signals.while_training():
-            summary = _run(session, started)
-        session.engine.close()
-        session.engine.ranks.free()
-    return summary
-
-
-def _in_folder(session: Session, work: Callable[[RunFolder], None]) -> None:
-    """Rank 0 does the work, and all share its failure."""
-    with session.engine.ranks.world.agreed():
-        if session.folder:
-            work(session.folder)
-
-
-def _run(session: Session, started: float) -> dict[str, Any]:
-    world, job, warn = session.engine.ranks.world, session.job, session.display.warn
-    step = session.resumed.step if session.resumed else 0
-    size = snapshot.checkpoint_bytes(job) if any(job.settings.save_interval) else 0
-    _in_folder(session, lambda folder: check_space(folder, job.settings, step, size, warn))
-    write_plan(session.path / PLAN, job, session.source.config, world, session.plan_figures)
-    _in_folder(session, lambda folder: folder.begin(step))
-    left = world.once(lambda: seconds_left(job.settings.time_limit, time.monotonic() - started, warn))
-    profile = Profile(session.engine) if job.settings.profile else None
-    loop = Loop(session, step, Deadline(left, size))
-    loop.run()
-    summary = summarise(session, loop.step, loop.totals)
-    if profile:
-        summary["profile"] = profile.gather()
-        for line in describe_profile(summary["profile"]):
-            session.display.say(line)
-    _in_folder(session, lambda folder: folder.write_summary(summary))
-    for line in describe_ending(session, summary, loop.saved_step):
-        session.display.say(line)
-    return summary
+_STOPS = {
+    Request.SIGNAL: "a signal asked for it",
+    Request.TIME_LIMIT: "the time limit is near",
+    Request.FOLDER_LOST: "the run folder was removed, and is made again for this checkpoint",
+    Request.UNREADABLE: "the data can no longer be read",
+}
 
 
 class Loop:
-    def __init__(self, session: Session, step: int, deadline: Deadline) -> None:
+    def __init__(self, session: Session, deadline: Deadline) -> None:
         self._session, self._engine, self._settings = session, session.engine, session.job.settings
         self._strategy, self._world = session.engine.strategy, session.engine.ranks.world
-        self._last = self._settings.max_steps or 0
-        self._shortfall = shortfall(self._settings, session.resumed)
-        self.step = step
-        self.saved_step = step or None
-        self.totals = Totals(**session.resumed.progress) if session.resumed else Totals()
-        metrics = session.folder.metrics if session.folder else None
-        self._journal = Journal(self._engine, metrics, session.display, self.totals, step)
+        self._last, self._deadline, resumed = self._settings.max_steps or 0, deadline, session.resumed
+        self.step = session.first_step
+        self.totals = Totals(**resumed.state.progress) if resumed else Totals()
+        self.saver = Saver(session)
+        self.requests = Request.NONE
+        """Those of the last meeting."""
+        self.evaluation_due = False
+        """Whether this step's held-out loss is still to be found."""
+        self._file = session.folder.metrics if session.folder else None
+        self._log = MetricsLog(self._engine, self._file, session.display, self.totals, self.step)
+        self._done_ahead = self._log.restore(
+            resumed.state.ahead if resumed and resumed.keeps_replicas else []
+        )
         self._meetings = Meetings(session.engine.ranks, self._strategy.lockstep)
-        self._deadline, self._saved_at = deadline, time.monotonic()
+        self._engine.interrupt.requested = self._is_interrupted
         self._skips_in_a_row = 0
+        self._unsaved = not self.saver.is_own and self.step > 0
 
     def run(self) -> None:
-        display = self._session.display
-        if self.step == 0 and self._settings.eval_every and len(self._session.corpus.held_out):
-            self.totals.initial_eval_loss = self._evaluate()
-            display.say(f"Held-out loss before training: {format_loss(self.totals.initial_eval_loss)}")
-        with display.training(self.step, self._last):
-            while self.step < self._last and self._run_period():
-                pass
+        going = self._begin()
+        with self._session.display.training(self.step, self._last):
+            while going:
+                going = self._run_period()
+
+    def _begin(self) -> bool:
+        """Makes up for what the job before left undone at this step. Returns whether steps remain."""
+        resumed, totals = self._session.resumed, self.totals
+        if self.step == 0:
+            if self._settings.eval_every and self._has_held_out and totals.initial_eval_loss is None:
+                totals.initial_eval_loss = self._evaluate()
+                if not self.evaluation_due:
+                    self._session.display.say(
+                        f"Held-out loss before training: {format_loss(totals.initial_eval_loss)}"
+                    )
+            return not (self.evaluation_due and self._conclude_period())
+        figures: Figures = {}
+        if resumed and resumed.steps_past_centre and self.step == self._last:
+            figures, totals.eval_loss, self._unsaved = self._strategy.meet(self.step, final=True), None, True
+        if totals.eval_loss is None:
+            figures |= self._evaluate_if_due()
+        if self._file and figures:
+            self._file.amend(self.step, **{name: finite_or_none(value) for name, value in figures.items()})
+        return not ((self.evaluation_due or self.step == self._last) and self._conclude_period())
+
+    def _run_period(self) -> bool:
+        """Works up to a meeting and holds it. Returns whether to go on."""
+        step, waited = self._work_to_meeting()
+        arrived, figures = time.perf_counter(), {}
+        if step > self.step:
+            figures = self._strategy.meet(step, final=step == self._last)
+        else:
+            self._strategy.settle()
+        waited += time.perf_counter() - arrived
+        if not self._strategy.lockstep:
+            waits = self._world.allgather(waited)
+            waited, self._deadline.meeting = sum(waits) / len(waits), max(waits)
+        if step > self.step:
+            self.step, self.totals.eval_loss, self._unsaved = step, None, True
+            figures |= self._evaluate_if_due()
+        self._log.close_period(step, figures, waited)
+        return not self._conclude_period()
+
+    def _work_to_meeting(self) -> tuple[int, float]:
+        """Returns the last step that all replicas have done, and the seconds spent waiting for them."""
+        self._meetings.adjourn()
+        limit = meeting = self._next_meeting()
+        waited = 0.0
+        while True:
+            early = self._work_up_to(limit, meeting)
+            arrived = time.perf_counter()
+            furthest, any_early, self.requests = self._meetings.roll_call(self._strategy.reached, early)
+            waited += time.perf_counter() - arrived
+            if not any_early:
+                return limit, waited
+            if self.requests & Request.URGENT:
+                # Slower replicas have no time to catch up, so the checkpoint keeps what the others did ahead.
+                self._unsaved |= not self._strategy.lockstep
+                return min(self._log.last_whole_step(), meeting), waited
+            limit = furthest
 
     def _next_meeting(self) -> int:
         settings, step = self._settings, self.step
@@ -107,60 +121,35 @@ class Loop:
     def _next_due(self, period: int) -> int:
         return min(self._last, (self.step // period + 1) * period) if period else self._last
 
-    def _run_period(self) -> bool:
-        """Works up to a meeting and holds it. Returns whether to go on."""
-        meeting = self._next_meeting()
-        while self._work(meeting, meeting) and not self._meetings.summoned():
-            pass
-        arrived = time.perf_counter()
-        step, wishes = self._meetings.roll_call(self._strategy.reached)
-        waited = time.perf_counter() - arrived
-        while self._work(step, meeting):
-            pass
-        arrived = time.perf_counter()
-        figures = self._strategy.meet(step, final=step == self._last)
-        waited += time.perf_counter() - arrived
-        if not self._strategy.lockstep:
-            waits = self._world.allgather(waited)
-            waited, self._deadline.meeting = sum(waits) / len(waits), max(waits)
-        self.step, self.totals.eval_loss = step, None  # An earlier one is not that of these weights.
-        if self._is_due(self._settings.eval_every) and len(self._session.corpus.held_out):
-            figures["eval_loss"] = self.totals.eval_loss = self._evaluate()
-        self._journal.close_period(step, figures, waited)
-        return self._act_on(wishes)
-
-    def _act_on(self, wishes: Wishes) -> bool:
-        if wishes.diverged:
-            raise self._divergence(
-                f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW[self._settings.precision]} times in "
-                f"a row, by step {self.step}. Those updates were skipped, and no checkpoint holds them."
-            )
-        asked = wishes.signalled or wishes.out_of_time
-        if asked and self.step < self._last:
-            cause = "a signal asked for it" if wishes.signalled else "the time limit is near"
-            self._session.display.say(f"Stopping after step {self.step:,}: {cause}")
-        stops = asked or self.step in (self._settings.stop_after, self._last)
-        every, seconds = self._settings.save_interval
-        if (every or seconds) and (stops or wishes.save or self._is_due(every)):
-            self._save()
-            for text in [] if stops else warnings_about(self._strategy.totals()):
-                self._session.display.warn(text)
-        if self.step == self._last and len(self._session.corpus.held_out) and self.totals.eval_loss is None:
-            # After the save, since the held-out data may be at fault and not the weights.
-            raise self._divergence("The held-out loss at the end of the run is not finite.")
-        return not stops
-
     def _is_due(self, period: int) -> bool:
         return self.step == self._last or (period > 0 and self.step % period == 0)
 
-    def _sequences(self, step: int) -> Span:
-        batch = self._settings.global_batch_size
-        return (
-            Span(step - 1, step)
-            .scaled(batch)
-            .shifted(-self._shortfall)
-            .overlap(Span(0, self._session.sequences))
+    def _work_up_to(self, limit: int, meeting: int) -> bool:
+        """Returns whether a request ended the work early."""
+        while work := self._strategy.claim(limit):
+            if work not in self._done_ahead and (not self._work(work, meeting) or self._meetings.summoned()):
+                return True
+        return False
+
+    def _work(self, work: Work, meeting: int) -> bool:
+        """Returns whether the work was done, rather than interrupted."""
+        started, communicated = time.perf_counter(), self._world.clock.seconds
+        batch, data = self._session.sequences_of(work.step), self._session.corpus.train
+        mine = share(batch.size, self._session.job.grid.dp, work.share)
+        rate = learning_rate(self._settings, work.step)
+        outcome = self._engine.step(self._reader(data.__getitem__, batch.start), mine, work.step, rate)
+        if outcome.interrupted:
+            self._make_urgent_requests()
+            return False
+        seconds = time.perf_counter() - started
+        self._log.record(
+            Result(work, outcome, rate, seconds, self._world.clock.seconds - communicated), meeting
         )
+        self._session.watchdog.beat()
+        self._deadline.steps.append(seconds)
+        self._skips_in_a_row = 0 if outcome.finite else self._skips_in_a_row + 1
+        self._make_requests(work.step)
+        return True
 
     def _reader(self, read: Reader, first: int = 0) -> Reader:
         """Every micro-batch counts as progress, however long the step or the evaluation takes."""
@@ -171,70 +160,97 @@ class Loop:
 
         return read_and_beat
 
-    def _work(self, limit: int, meeting: int) -> bool:
-        """Does the next piece of work up to step `limit`, and returns whether there was one."""
-        started, communicated = time.perf_counter(), self._world.clock.seconds
-        if (work := self._strategy.claim(limit)) is None:
-            return False
-        batch, data = self._sequences(work.step), self._session.corpus.train
-        mine = share(batch.size, self._session.job.grid.dp, work.share)
-        rate = learning_rate(self._settings, work.step)
-        outcome = self._engine.step(self._reader(data.__getitem__, batch.start), mine, work.step, rate)
-        seconds = time.perf_counter() - started
-        self._journal.record(
-            Share(work.step, outcome, rate, seconds, self._world.clock.seconds - communicated), meeting
-        )
-        self._session.watchdog.beat()
-        self._deadline.steps.append(seconds)
-        self._skips_in_a_row = 0 if outcome.finite else self._skips_in_a_row + 1
-        self._make_wishes(work.step)
-        return True
+    def _make_urgent_requests(self) -> None:
+        if signals.received():
+            self._meetings.request(Request.SIGNAL)
+        if self._session.folder and self._session.folder.is_lost:
+            self._meetings.request(Request.FOLDER_LOST)
+        if self._engine.read_error:
+            self._meetings.request(Request.UNREADABLE)
 
-    def _make_wishes(self, step: int) -> None:
-        wishes, settings, deadline = self._meetings.wishes, self._settings, self._deadline
-        wishes.signalled = signals.received() is not None
-        wishes.diverged |= self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW[settings.precision]
+    def _is_interrupted(self) -> bool:
+        self._make_urgent_requests()
+        return self._meetings.urgent()
+
+    def _make_requests(self, step: int) -> None:
+        settings, deadline, request = self._settings, self._deadline, self._meetings.request
+        self._make_urgent_requests()
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW[settings.precision]:
+            request(Request.DIVERGED)
         if deadline.is_near(self._next_due(settings.eval_every) - step):
             # A guess is no reason to stop: save now, and decide with the time that it took.
-            wishes.save, wishes.out_of_time = True, not deadline.save_is_guessed
+            request(Request.SAVE if deadline.save_is_guessed else Request.TIME_LIMIT)
         interval = settings.save_interval[1]
-        if interval and self._world.rank == 0 and time.monotonic() - self._saved_at >= interval:
-            wishes.save = True
+        if interval and self._world.rank == 0 and time.monotonic() - self.saver.saved_at >= interval:
+            request(Request.SAVE)
 
-    @staticmethod
-    def _divergence(cause: str) -> HpcoptError:
-        error = HpcoptError(
-            f"{cause} Use a lower --learning-rate, or a wider --precision, and check the model's weights."
-        )
-        error.shared = True
-        return error
+    def _poll_requests(self) -> None:
+        """Collective. After a phase that may have been long."""
+        self._make_urgent_requests()
+        self.requests = self._meetings.roll_call()[2]
+
+    @property
+    def _has_held_out(self) -> bool:
+        return len(self._session.corpus.held_out) > 0
+
+    def _evaluate_if_due(self) -> Figures:
+        if not (self._has_held_out and self._is_due(self._settings.eval_every)):
+            self.evaluation_due = False
+            return {}
+        self.totals.eval_loss = self._evaluate()
+        return {} if self.evaluation_due else {"eval_loss": self.totals.eval_loss}
 
     def _evaluate(self) -> float | None:
+        """Leaves `evaluation_due` set where an urgent request comes first."""
+        self.evaluation_due = True
+        if self.requests & Request.URGENT:
+            return None
         held_out, started = self._session.corpus.held_out, time.monotonic()
         outcome = self._engine.evaluate(self._reader(held_out.__getitem__), len(held_out))
-        self._deadline.evaluation = time.monotonic() - started
-        loss: float | None = finite_or_none(outcome.loss)
+        self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
+        self._poll_requests()
+        loss: float | None = None if outcome.interrupted else finite_or_none(outcome.loss)
         return loss
 
-    def _save(self) -> None:
-        session, engine, started = self._session, self._engine, time.monotonic()
-        path = checkpoint_path(session.path, self.step)
-        state = RunState(
-            step=self.step,
-            sequences=self._sequences(self.step).stop,
-            settings=self._settings.to_json(),
-            config=session.source.config,
-            layout=asdict(session.job.grid),
-            base_fingerprint=session.base_fingerprint,
-            data_fingerprint=session.corpus.fingerprint,
-            data_sources=session.corpus.sources,
-            optimizers=snapshot.optimizer_states(engine),
-            strategy=self._strategy.totals(),
-            progress=asdict(self.totals),
-        )
-        _in_folder(session, RunFolder.prepare_checkpoint)
-        snapshot.save(engine, path, state, session.tokenizer_files)
-        _in_folder(session, lambda folder: folder.prune(self._settings.keep_checkpoints, path))
-        self.saved_step, self._saved_at = self.step, time.monotonic()
-        self._deadline.saved(self._saved_at - started)
-        self._meetings.wishes.save = False
+    def _conclude_period(self) -> bool:
+        """Saves if that is due, and returns whether the run ends here."""
+        settings, requests, last = self._settings, self.requests, self.step == self._last
+        if Request.DIVERGED in requests:
+            raise DivergenceError(
+                f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW[settings.precision]} times in "
+                f"a row, by step {self.step:,}."
+            )
+        stops = self._announce_stop() or last or (self.step == settings.stop_after and self._unsaved)
+        every, seconds = settings.save_interval
+        if (every or seconds) and (stops or Request.SAVE in requests or self._is_due(every)):
+            self._save(stops)
+            if not stops:
+                for text in warnings_about(self._strategy.totals()):
+                    self._session.display.warn(text)
+                self._poll_requests()
+                if stops := self._announce_stop():
+                    self._save(stops)
+        return stops
+
+    def _announce_stop(self) -> bool:
+        causes = [cause for request, cause in _STOPS.items() if request in self.requests]
+        if causes and (self.step < self._last or self.evaluation_due):
+            self._session.display.say(f"Stopping after step {self.step:,}: {causes[0]}")
+        return bool(causes)
+
+    def _save(self, stops: bool) -> None:
+        started = time.monotonic()
+        if not (self._session.restore_folder() or self._unsaved):
+            return
+        excess = self.saver.excess_loss()
+        # A stop saves even such weights, since fp16 may overflow on one sequence and not on the next.
+        if stops or excess != NOT_FINITE:
+            self.saver.save(self.step, excess, self.totals, self._log.ahead())
+            self._unsaved = False
+        self._deadline.saved(time.monotonic() - started)
+
+
+def train(*arguments: Any, **named: Any) -> Any:
+    import importlib
+
+    return importlib.import_module("hpcopt.training.run").train(*arguments, **named)

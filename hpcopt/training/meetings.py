@@ -1,6 +1,6 @@
-"""Brings replicas that run at their own pace to the same step, to save or to stop."""
+"""Brings replicas that run at their own pace together, to save or to stop."""
 
-from dataclasses import astuple, dataclass
+from enum import Flag, auto
 
 from hpcopt.comm.mailbox import Mailbox
 from hpcopt.comm.ranks import Ranks
@@ -8,45 +8,68 @@ from hpcopt.comm.ranks import Ranks
 _TAG = 2
 
 
-@dataclass
-class Wishes:
-    save: bool = False
-    signalled: bool = False
-    out_of_time: bool = False
-    diverged: bool = False
+class Request(Flag):
+    NONE = 0
+    SAVE = auto()
+    TIME_LIMIT = auto()
+    DIVERGED = auto()
+    SIGNAL = auto()
+    FOLDER_LOST = auto()
+    UNREADABLE = auto()
+    URGENT = SIGNAL | FOLDER_LOST | UNREADABLE
+    """These stop the run within a micro-batch. The others wait until all replicas are at one step."""
 
 
 class Meetings:
-    """A rank with a wish summons every replica. All then agree on the furthest step reached, and meet there.
+    """A rank with a request posts it to each replica's first rank, and all come to a roll call.
 
-    Scheduled meetings begin with the same roll call, so a summons can never leave a replica waiting alone.
+    Scheduled meetings begin with the same roll call, so a request can never leave a replica waiting alone.
     """
 
     def __init__(self, ranks: Ranks, lockstep: bool) -> None:
         self._ranks, self._lockstep = ranks, lockstep
         self._mailbox = Mailbox(ranks.world, _TAG)
-        self._summoning = False
-        self.wishes = Wishes()
+        self._posts = self._received = 0
+        self._own = self._heard = self._agreed = Request.NONE
+
+    def request(self, request: Request) -> None:
+        self._own |= request
+
+    def _pending(self) -> Request:
+        ranks = self._ranks
+        while ranks.leads and self._mailbox.has_mail():
+            self._heard |= self._mailbox.take()
+            self._received += 1
+        if news := self._own & ~(self._heard | self._agreed):
+            self._heard |= news
+            self._posts += 1
+            for leader in range(0, ranks.world.size, ranks.replica.size):
+                self._mailbox.post(leader, news)
+        return self._heard & ~self._agreed
+
+    def urgent(self) -> bool:
+        """Between micro-batches; one rank's view."""
+        return bool((self._pending() | self._agreed) & Request.URGENT)
 
     def summoned(self) -> bool:
-        """After each step, on all ranks of a replica."""
-        if self._lockstep:
-            return False
-        ranks = self._ranks
-        if any(astuple(self.wishes)) and not self._summoning:
-            self._summoning = True
-            for leader in range(0, ranks.world.size, ranks.replica.size):
-                self._mailbox.post(leader, None)
-        return ranks.replica.bcast(ranks.leads and self._mailbox.has_mail())
+        """After each step, on all ranks of a replica. In lockstep a roll call follows anyway."""
+        return not self._lockstep and self._ranks.replica.bcast(bool(self._pending()))
 
-    def roll_call(self, reached: int) -> tuple[int, Wishes]:
-        """Returns the step of the meeting, and what any rank wishes."""
-        world, mine = self._ranks.world, self.wishes
-        step, summoned, *wishes = world.max([reached, self._summoning, *astuple(mine)])
-        if summoned:
-            summonses = round(world.sum([self._summoning])[0])
-            for _ in range(summonses if self._ranks.leads else 0):
+    def roll_call(self, reached: int = 0, early: bool = False) -> tuple[int, bool, Request]:
+        """Returns the furthest step, whether any replica came `early`, and all requests since `adjourn`."""
+        world = self._ranks.world
+        step, any_early, posted, *made = world.max(
+            [reached, early, self._posts, *(r in self._own for r in Request)]
+        )
+        if posted:
+            posts = round(world.sum([self._posts])[0])
+            for _ in range(posts - self._received if self._ranks.leads else 0):
                 self._mailbox.take()
             self._mailbox.flush()
-        mine.save = self._summoning = False
-        return step, Wishes(*map(bool, wishes))
+        for request, is_made in zip(Request, made, strict=True):
+            self._agreed |= request if is_made else Request.NONE
+        self._own, self._heard, self._posts, self._received = Request.NONE, Request.NONE, 0, 0
+        return step, bool(any_early), self._agreed
+
+    def adjourn(self) -> None:
+        self._agreed = Request.NONE

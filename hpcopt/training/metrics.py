@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from hpcopt.comm.mailbox import Mailbox
 from hpcopt.engine.engine import Engine, Outcome
-from hpcopt.store.run_folder import Metrics
-from hpcopt.strategy.base import Figures
+from hpcopt.store.metrics_file import MetricsFile
+from hpcopt.strategy.base import Figures, Work
 from hpcopt.system.console import Display
 
 _TAG = 1
@@ -30,12 +31,18 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Share:
-    step: int
+class Result:
+    """Of one replica's share of a step, or in lockstep of the whole step."""
+
+    work: Work
     outcome: Outcome
     learning_rate: float
     seconds: float
     comm_seconds: float
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Result":
+        return cls(**stored | {"work": Work(**stored["work"]), "outcome": Outcome(**stored["outcome"])})
 
 
 def finite_or_none(value: Any) -> Any:
@@ -43,29 +50,52 @@ def finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class Journal:
+class MetricsLog:
     def __init__(
-        self, engine: Engine, file: Metrics | None, display: Display, totals: Totals, step: int
+        self, engine: Engine, file: MetricsFile | None, display: Display, totals: Totals, step: int
     ) -> None:
         """Only rank 0 has the `file`."""
         self._strategy, self._file, self._display, self.totals = engine.strategy, file, display, totals
-        lockstep = engine.strategy.lockstep
+        lockstep, self._world = engine.strategy.lockstep, engine.ranks.world
         self._posts = engine.ranks.leads and not lockstep
         self._expected = 1 if lockstep else engine.ranks.dp.size
-        self._mailbox = Mailbox(engine.ranks.world, _TAG)
-        self._shares: defaultdict[int, list[Share]] = defaultdict(list)
+        self._mailbox = Mailbox(self._world, _TAG)
+        self._results: defaultdict[int, list[Result]] = defaultdict(list)
         self._written = step
+        self._in_flight = 0
+        """Posted less received. Its sum over the ranks is on its way to rank 0."""
 
-    def record(self, share: Share, meeting: int) -> None:
+    def restore(self, stored: Sequence[dict[str, Any]]) -> set[Work]:
+        """Takes back what `ahead` gave, and returns the work that it stands for."""
+        results = [Result.from_json(result) for result in stored]
+        for result in results if self._file else ():
+            self._results[result.work.step].append(result)
+        return {result.work for result in results}
+
+    def ahead(self) -> list[dict[str, Any]]:
+        """On rank 0, what some replicas have done of steps that others have not."""
+        return [asdict(result) for results in self._results.values() for result in results]
+
+    def record(self, result: Result, meeting: int) -> None:
         """The line of step `meeting` waits for that meeting's figures."""
         if self._file:
-            self._shares[share.step].append(share)
+            self._results[result.work.step].append(result)
             while self._expected > 1 and self._mailbox.has_mail():
                 self._receive()
             while self._written + 1 < meeting and self._is_complete(self._written + 1):
                 self._write({})
         elif self._posts:
-            self._mailbox.post(0, share)
+            self._mailbox.post(0, result)
+            self._in_flight += 1
+
+    def last_whole_step(self) -> int:
+        """Collective, once no replica works. The step up to which every share is done."""
+        in_flight, step = round(self._world.sum([self._in_flight])[0]), self._written
+        for _ in range(in_flight if self._file else 0):
+            self._receive()
+        while self._file and self._is_complete(step + 1):
+            step += 1
+        return self._world.bcast(step)
 
     def close_period(self, step: int, figures: Figures, waited: float) -> None:
         """Writes all lines up to a meeting. `waited` is what the meeting cost the average rank."""
@@ -76,21 +106,22 @@ class Journal:
         self._mailbox.flush()
 
     def _receive(self) -> None:
-        share = self._mailbox.take()
-        self._shares[share.step].append(share)
+        result = self._mailbox.take()
+        self._results[result.work.step].append(result)
+        self._in_flight -= 1
 
     def _is_complete(self, step: int) -> bool:
-        return len(self._shares[step]) == self._expected
+        return len(self._results[step]) == self._expected
 
     def _write(self, figures: Figures, waited: float = 0.0) -> None:
         assert self._file
         self._written += 1
-        line = self._merge(self._shares.pop(self._written), waited) | figures
+        line = self._merge(self._results.pop(self._written), waited) | figures
         line = {name: finite_or_none(value) for name, value in line.items()}
         self._file.write(line)
         self._display.step(line)
 
-    def _merge(self, shares: list[Share], waited: float) -> Figures:
+    def _merge(self, shares: list[Result], waited: float) -> Figures:
         outcomes, totals = [share.outcome for share in shares], self.totals
         targets, tokens = sum(o.targets for o in outcomes), sum(o.tokens for o in outcomes)
         # Exact sums, so that a line does not depend on the order in which its shares arrived.

@@ -16,12 +16,15 @@ from hpcopt.store.checkpoint import Checkpoint, list_checkpoints, step_of
 from hpcopt.store.plan_file import read_plan
 from hpcopt.store.run_folder import (
     CHECKPOINTS,
-    DAMAGED_SUFFIX,
+    DAMAGED,
     PLAN,
     PULSE,
     RunFolder,
+    has_diverged,
     has_finished,
     holds_run,
+    origin_of,
+    resume_point,
 )
 from hpcopt.system.watchdog import Watchdog
 
@@ -75,28 +78,44 @@ def claim_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFo
         yield path, folder, stack.enter_context(closing(Watchdog(timeout, path / PULSE, world.rank)))
 
 
+def _same_file(path: Path, other: Path | None) -> bool:
+    return other is not None and path.exists() and other.exists() and path.samefile(other)
+
+
 def _candidates(settings: Settings, folder: Path) -> list[Path]:
     """Newest first. Refuses whatever would overwrite a run."""
-    own = list_checkpoints(folder)
-    if settings.resume == "auto":
+    own, origin = list_checkpoints(folder), origin_of(folder)
+    named = None if settings.resume in (None, "auto") else Path(str(settings.resume)).expanduser()
+    if named and named.is_dir():
+        raise InputError(f"--resume {named} is a folder.", f"Use --resume auto --output-dir {named}.")
+    # The command that made a branch goes on with it, even once the other run has pruned that checkpoint.
+    if settings.resume == "auto" or (named and (named.absolute() == origin or _same_file(named, origin))):
         if not own and has_finished(folder):
-            raise InputError(f"{folder} holds a finished run without checkpoints. Use another --output-dir.")
-        if not own and any((folder / CHECKPOINTS).glob(f"*{DAMAGED_SUFFIX}")):
             raise InputError(
-                f"{folder} has only damaged checkpoints, and the run is not started afresh. "
-                "Put a whole one back, or use another --output-dir."
+                f"{folder} holds a finished run without checkpoints.", "Use another --output-dir."
             )
-        return own[::-1]
-    named = [] if settings.resume is None else [Path(settings.resume).expanduser()]
-    if named and named[0].is_dir():
-        raise InputError(f"--resume {named[0]} is a folder. Use --resume auto --output-dir {named[0]}.")
-    continues = bool(named and own and named[0].exists() and named[0].samefile(own[-1]))
-    if holds_run(folder) and not continues and (not named or named[0].exists()):
+        if (
+            not own
+            and not origin
+            and not has_diverged(folder)
+            and any((folder / CHECKPOINTS).glob(f"*{DAMAGED}"))
+        ):
+            raise InputError(
+                f"{folder} has only damaged checkpoints, and the run is not started afresh.",
+                "Put a whole one back, or use another --output-dir.",
+            )
+        if origin and not own and not origin.exists():
+            raise InputError(
+                f"{folder} has no checkpoint yet, and {origin}, from which it branched, is gone.",
+                "Put that back, or branch from another into a new --output-dir.",
+            )
+        return [*own[::-1], *([origin] if origin and origin.exists() else [])]
+    if holds_run(folder) and not (named and (not named.exists() or _same_file(named, resume_point(folder)))):
         raise InputError(
-            f"{folder} already holds a run, which is never overwritten. "
-            "Use another --output-dir, or --resume auto to go on from its newest checkpoint."
+            f"{folder} already holds a run, which is never overwritten.",
+            "Use another --output-dir, or --resume auto to go on from its newest checkpoint.",
         )
-    return named
+    return [named] if named else []
 
 
 def _open_verified(path: Path, world: Group, own: bool) -> Checkpoint:
@@ -115,9 +134,11 @@ def find_checkpoint(
     candidates = world.once(lambda: _candidates(settings, folder))
     for path in candidates:
         try:
-            return _open_verified(path, world, own=settings.resume == "auto")
+            return _open_verified(
+                path, world, own=settings.resume == "auto" and path.parent == folder / CHECKPOINTS
+            )
         except DamagedFileError as error:
-            if settings.resume != "auto":
+            if settings.resume != "auto" and len(candidates) == 1:
                 raise
             if path == candidates[-1]:
                 error.cause = (
@@ -142,12 +163,14 @@ def _check_same_origin(name: str, checkpoint: Checkpoint) -> None:
         )
 
 
-def inherit(settings: Settings, checkpoint: Checkpoint, ranks: int) -> Settings:
+def inherit(settings: Settings, checkpoint: Checkpoint, ranks: int, folder: Path) -> Settings:
     """Takes from the checkpoint what the user left open, and refuses a change to what shaped the run."""
     saved = checkpoint.settings
     if settings.method == "auto":  # It chose once, and the checkpoint holds the outcome.
         settings = replace(settings, method=saved.method)
-    for name in sorted(_SHAPING & settings.given):
+    diverged = has_diverged(folder) or has_diverged(checkpoint.path.parent.parent)
+    lowered = {"learning_rate"} if diverged and settings.learning_rate < saved.learning_rate else set()
+    for name in sorted((_SHAPING & settings.given) - lowered):
         if getattr(settings, name) != getattr(saved, name):
             raise InputError(
                 f"{flag(name)} is {getattr(settings, name)}, but {checkpoint.path} was trained with "
@@ -173,7 +196,8 @@ def start_again(settings: Settings, folder: Path, warn: Callable[[str], None]) -
     if not holds_run(folder):
         return settings
     warn(f"{folder} has no checkpoint yet, so its run starts again from step 0.")
-    if settings.given & (_SHAPING | _MAY_MOVE) or not (folder / PLAN).exists():
+    remedies = {"learning_rate"} if has_diverged(folder) else set()
+    if (settings.given - remedies) & (_SHAPING | _MAY_MOVE) or not (folder / PLAN).exists():
         return settings
     saved = read_plan(folder / PLAN).settings
     names = saved.given & (_SHAPING | _MAY_MOVE | _LENGTH | _LAYOUT | _CARRIED_ON | {"offload_dir"})

@@ -1,6 +1,6 @@
 """Sets a run up. Every check comes before the first step, and a refusal leaves no file behind."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +23,7 @@ from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.defaults import with_length
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.rules import check_settings
+from hpcopt.layout.spans import Span
 from hpcopt.model.random_weights import RandomWeights
 from hpcopt.plan.command import switches_in_use, with_absolute_paths
 from hpcopt.plan.figures import Figures
@@ -33,13 +34,24 @@ from hpcopt.store.checkpoint import Checkpoint, RunState
 from hpcopt.store.hf.source import ModelSource, find_model
 from hpcopt.store.hf.weights import base_weights
 from hpcopt.store.kept_tokenizer import files_to_keep
-from hpcopt.store.run_folder import EVAL_TOKENS, TOKENS, RunFolder
+from hpcopt.store.plan_file import write_plan
+from hpcopt.store.run_folder import EVAL_TOKENS, PLAN, TOKENS, RunFolder, holds_run
 from hpcopt.strategy.advice import warnings_at_start
 from hpcopt.system.console import Display, progress_bar
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training import resume
 from hpcopt.training.planning import plan_run, return_freed_memory, take_plan
-from hpcopt.training.warnings import doubts
+from hpcopt.training.warnings import setup_warnings
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """The checkpoint that a run goes on from."""
+
+    path: Path
+    state: RunState
+    steps_past_centre: int
+    keeps_replicas: bool
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class Session:
     """On rank 0."""
     tokenizer_files: dict[str, str]
     base_fingerprint: str | None
-    resumed: RunState | None
+    resumed: Resumed | None
     display: Display
     watchdog: Watchdog
     plan_figures: Figures
@@ -62,6 +74,32 @@ class Session:
     @property
     def job(self) -> Job:
         return self.engine.part.job
+
+    @property
+    def first_step(self) -> int:
+        """The step after which this job begins."""
+        return self.resumed.state.step if self.resumed else 0
+
+    def sequences_of(self, step: int) -> Span:
+        settings = self.job.settings
+        short = shortfall(settings, self.resumed.state if self.resumed else None)
+        whole = Span(step - 1, step).scaled(settings.global_batch_size).shifted(-short)
+        return whole.overlap(Span(0, self.sequences))
+
+    def in_folder(self, work: Callable[[RunFolder], None]) -> None:
+        """Rank 0 does the work, and all share its failure."""
+        with self.engine.ranks.world.agreed():
+            if self.folder:
+                work(self.folder)
+
+    def write_plan(self) -> None:
+        write_plan(self.path / PLAN, self.job, self.source.config, self.engine.ranks.world, self.plan_figures)
+
+    def restore_folder(self) -> bool:
+        """Collective. Makes the run folder again if it is gone, and returns whether it was."""
+        if was_gone := self.engine.ranks.world.once(lambda: bool(self.folder and self.folder.restore())):
+            self.write_plan()
+        return was_gone
 
 
 def shortfall(settings: Settings, resumed: RunState | None) -> int:
@@ -92,7 +130,7 @@ class _Opening:
         node = world.split_by_node()
         settings = take_plan(settings, world, self._display.warn)
         path, folder, watchdog = stack.enter_context(resume.claim_folder(settings, world))
-        settings = self._settle(replace(settings, output_dir=str(path.absolute())), path)
+        settings = self._settle(replace(settings, output_dir=str(path.absolute())), path, folder)
         source, base = self._find_model(settings)
         backend, settings, reason = open_device(replace(settings, model=source.name), world, node)
         job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
@@ -104,7 +142,11 @@ class _Opening:
         fingerprint = self._load(engine, source, base)
         return_freed_memory()
         node.free()
-        resumed = self._checkpoint.state if self._checkpoint else None
+        resumed, saved = None, self._checkpoint
+        if saved:
+            resumed = Resumed(
+                saved.path, saved.state, saved.steps_past_centre, snapshot.keeps_replicas(job, saved)
+            )
         return Session(
             engine,
             source,
@@ -120,7 +162,7 @@ class _Opening:
             figures,
         )
 
-    def _settle(self, settings: Settings, path: Path) -> Settings:
+    def _settle(self, settings: Settings, path: Path, folder: RunFolder | None) -> Settings:
         self._checkpoint = resume.find_checkpoint(settings, path, self._world, self._display.warn)
         if self._checkpoint is None:
             settings = self._world.once(partial(resume.start_again, settings, path, self._display.warn))
@@ -129,8 +171,10 @@ class _Opening:
                 settings = replace(settings, from_scratch=True)
             if self._checkpoint:
                 self._stack.callback(self._checkpoint.close)
+                if folder and not holds_run(path):
+                    folder.record_origin(self._checkpoint.path)
                 planned = settings.kept & frozenset(SEARCHED)
-                settings = resume.inherit(settings, self._checkpoint, self._world.size)
+                settings = resume.inherit(settings, self._checkpoint, self._world.size, path)
                 settings = replace(settings, kept=settings.kept | planned)
             check_settings(settings)
         return settings
@@ -140,7 +184,11 @@ class _Opening:
         needs_base = self._checkpoint is None or settings.method != "full"
 
         def find() -> tuple[ModelSource, Source | None]:
-            source = find_model(settings.model, weights=needs_base and not settings.from_scratch)
+            saved = self._checkpoint
+            revision = saved.state.revision if saved and saved.settings.model == settings.model else None
+            source = find_model(
+                settings.model, weights=needs_base and not settings.from_scratch, revision=revision
+            )
             if self._checkpoint:
                 resume.check_same_model(source.spec, source.name, self._checkpoint)
             return source, base_weights(source, settings) if needs_base else None
@@ -208,7 +256,7 @@ class _Opening:
             f"Steps: {s.max_steps:,} of {s.global_batch_size} x {s.seq_len:,} tokens (micro-batch "
             f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
         )
-        for text in (*warnings_at_start(s, grid.dp), *doubts(job, source.name, len(corpus.held_out))):
+        for text in (*warnings_at_start(s, grid.dp), *setup_warnings(job, source.name, len(corpus.held_out))):
             self._display.warn(text)
 
     def _build(self, part: Part, ranks: Ranks, node: Group, backend: Backend) -> Engine:
@@ -227,12 +275,13 @@ class _Opening:
         with world.agreed():
             if checkpoint:
                 resume.check_same_base(fingerprint, source.name, checkpoint)
-                snapshot.restore(engine, checkpoint)
             else:
                 assert base
                 engine.state.load_weights(
                     RandomWeights(job.settings.seed, job.spec.init_std) if adapts else base
                 )
+        if checkpoint:
+            snapshot.restore(engine, checkpoint)
         engine.strategy.start(checkpoint.state.step if checkpoint else 0, fresh_centre=checkpoint is None)
         if checkpoint:
             self._display.say(f"Resuming after step {checkpoint.state.step} from {checkpoint.path}")

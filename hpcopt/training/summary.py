@@ -1,8 +1,7 @@
 """summary.json, and the last lines that a run prints."""
 
 import platform
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -13,9 +12,9 @@ from hpcopt import __version__
 from hpcopt.comm.mpi import library_version
 from hpcopt.hdf5.writer import route
 from hpcopt.plan.memory import savings
-from hpcopt.store.checkpoint import checkpoint_path
 from hpcopt.strategy.advice import describe_totals, warnings_about
 from hpcopt.system.console import format_loss, format_seconds
+from hpcopt.training.ending import Ending
 from hpcopt.training.memory_report import describe_memory, rank_report
 from hpcopt.training.metrics import Totals
 from hpcopt.training.session import Session
@@ -31,18 +30,19 @@ def versions() -> dict[str, str]:
     }
 
 
-def summarise(session: Session, step: int, totals: Totals) -> dict[str, Any]:
+def summarise(session: Session, ending: Ending, step: int, totals: Totals) -> dict[str, Any]:
     """Collective; every rank gets the same."""
     engine, job, world = session.engine, session.job, session.engine.ranks.world
     ranks = world.allgather({"host": platform.node(), **asdict(engine.part.position), **rank_report(engine)})
-    strategy = engine.strategy.totals()
+    strategy, fallbacks = engine.strategy.totals(), world.allgather(engine.backend.fallbacks)
 
     def assemble() -> dict[str, Any]:
         return {
-            "status": "completed" if step == job.settings.max_steps else "stopped",
+            "status": ending.status,
+            **({"error": str(ending.error)} if ending.error else {}),
             "steps": step,
             **asdict(totals),
-            "tokens_per_s": totals.tokens / totals.seconds,
+            "tokens_per_s": totals.tokens / totals.seconds if totals.seconds else 0.0,
             "parameters": job.spec.parameters,
             "trainable_parameters": job.whole_table.trained_parameters,
             "layout": asdict(job.grid),
@@ -52,6 +52,8 @@ def summarise(session: Session, step: int, totals: Totals) -> dict[str, Any]:
             "device": engine.backend.description,
             "providers": engine.backend.providers,
             "transport": engine.transports.description,
+            "transports": engine.transports.carriers,
+            "fallbacks": list(dict.fromkeys(text for theirs in fallbacks for text in theirs)),
             "hdf5_route": route(),
             "settings": job.settings.to_json(),
             "versions": versions(),
@@ -60,10 +62,12 @@ def summarise(session: Session, step: int, totals: Totals) -> dict[str, Any]:
     return world.once(assemble)
 
 
-def describe_ending(session: Session, summary: Mapping[str, Any], saved_step: int | None) -> Iterator[str]:
+def describe_summary(summary: Mapping[str, Any], warn: Callable[[str], None]) -> Iterator[str]:
     yield from describe_totals(summary["strategy"])
-    for text in warnings_about(summary["strategy"]):
-        session.display.warn(text)
+    for text in (*warnings_about(summary["strategy"]), *summary["fallbacks"]):
+        warn(text)
+    if summary["settings"]["device"] != "cpu" and summary["transports"]:
+        yield "Transports: " + "; ".join(f"{what} over {how}" for what, how in summary["transports"].items())
     yield from describe_memory(summary["ranks"], summary["saved_bytes"])
     if summary["skipped"]:
         yield f"Updates skipped for a gradient that was not finite: {summary['skipped']:,}"
@@ -76,15 +80,9 @@ def describe_ending(session: Session, summary: Mapping[str, Any], saved_step: in
         held_out = (
             f", held-out loss {'' if before is None else f'{before:.4f} -> '}{summary['eval_loss']:.4f}"
         )
-    yield (
-        f"{'Finished' if completed else 'Stopped'} at step {summary['steps']:,} after "
-        f"{format_seconds(summary['seconds'])}, {summary['tokens_per_s']:,.0f} tokens/s: "
-        f"loss {format_loss(summary['loss'])}{held_out}"
-    )
-    folder = shlex.quote(str(session.path))
-    if saved_step is None:
-        yield f"Metrics are in {folder}; no checkpoint was saved (--save-every 0)"
-    elif completed:
-        yield f"The model is in {checkpoint_path(session.path, saved_step)}"
-    else:
-        yield f"Go on from step {saved_step:,} with --resume auto --output-dir {folder}"
+    if summary["steps"]:
+        yield (
+            f"{'Finished' if completed else 'Stopped'} at step {summary['steps']:,} after "
+            f"{format_seconds(summary['seconds'])}, {summary['tokens_per_s']:,.0f} tokens/s: "
+            f"loss {format_loss(summary['loss'])}{held_out}"
+        )

@@ -7,7 +7,7 @@ from hpcopt.config.settings import TINY, flag
 from hpcopt.layout.job import Job
 
 
-def doubts(job: Job, model: str, held_out_sequences: int) -> list[str]:
+def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:
     s, grid, real = job.settings, job.grid, model != TINY
     idle = {
         "zero": (grid.dp == 1, "there is one replica"),

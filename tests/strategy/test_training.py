@@ -13,7 +13,7 @@ from hpcopt.engine.engine import Engine
 from hpcopt.errors import InputError
 from hpcopt.layout.spans import box_slices, share
 from hpcopt.system.console import Display
-from hpcopt.training import loop
+from hpcopt.training import run as training
 from hpcopt.training.session import open_session
 from tests.strategy import serial
 from tests.support.runs import Run, assert_same_bits
@@ -95,7 +95,7 @@ def _watched(world, values):
         close(engine)
 
     with mock.patch.multiple(Engine, step=stepping, close=closing):
-        loop.train(Settings.of(**values), world, quiet=True)
+        training.train(Settings.of(**values), world, quiet=True)
     return seen
 
 
@@ -179,7 +179,7 @@ def _one_replica_stalls(world, values, folder):
         return step(*arguments)
 
     with mock.patch.object(Engine, "step", stepping):
-        return loop.train(Settings.of(**values), world, quiet=True)["strategy"]
+        return training.train(Settings.of(**values), world, quiet=True)["strategy"]
 
 
 def test_the_fast_replica_takes_the_batches_and_the_stale_push_is_dropped(train, cluster, tmp_path):

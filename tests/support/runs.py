@@ -96,7 +96,7 @@ class Run:
 
 
 def _train(world, values):
-    from hpcopt.training.loop import train
+    from hpcopt.training.run import train
 
     train(Settings.of(**values), world, quiet=True)
 

@@ -10,16 +10,35 @@ from contextlib import closing
 import pytest
 
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.store.run_folder import Metrics, RunFolder
+from hpcopt.store.metrics_file import MetricsFile
+from hpcopt.store.run_folder import RunFolder
 from hpcopt.system import lock
-from hpcopt.system.lock import Claim
+from hpcopt.system.lock import FolderLock
 from tests.training.faults import files_limited_to
 
 
+class Clock:
+    """Stands in for the `time` module, and lets each living holder renew its lock as time passes."""
+
+    def __init__(self):
+        self.now, self.holders = 0.0, []
+
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+    def sleep(self, seconds):
+        renewals = self.now // lock.RENEWAL_SECONDS
+        self.now += seconds
+        for holder in self.holders if self.now // lock.RENEWAL_SECONDS > renewals else ():
+            holder.renew()
+
+
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(lock, "SECONDS_TO_DIE", 0.1)
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.02)
+def clock(monkeypatch):
+    monkeypatch.setattr(lock, "time", Clock())
+    return lock.time
 
 
 @pytest.fixture
@@ -37,39 +56,44 @@ def other_nodes(monkeypatch, no_locks):
 
 
 @pytest.mark.parametrize("place", [None, "no_locks", "other_nodes"])
-def test_a_second_job_is_refused_until_the_first_has_ended(tmp_path, request, place):
+def test_a_second_job_is_refused_until_the_first_has_ended(tmp_path, request, clock, place):
     if place:
         request.getfixturevalue(place)
-    first = Claim(tmp_path / "lock")
+    first = FolderLock(tmp_path / "lock")
+    clock.holders.append(first)
     with pytest.raises(InputError, match=r"Another job.* is writing to"):
-        Claim(tmp_path / "lock")
+        FolderLock(tmp_path / "lock")
+    assert 2 <= clock.now < 3
     first.confirm()
     first.release()
-    Claim(tmp_path / "lock").release()
+    FolderLock(tmp_path / "lock").release()
 
 
 def killed_holder(path):
-    code = "from hpcopt.system.lock import *; import sys; Claim(Path(sys.argv[1])); os.kill(os.getpid(), 9)"
+    code = (
+        "from hpcopt.system.lock import *; import sys; FolderLock(Path(sys.argv[1])); os.kill(os.getpid(), 9)"
+    )
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == -9
     assert json.loads(path.read_text())["token"]
 
 
 @pytest.mark.parametrize("place", [None, "no_locks", "other_nodes"])
-def test_a_killed_jobs_claim_does_not_block(tmp_path, request, monkeypatch, place):
+def test_a_killed_jobs_claim_does_not_block(tmp_path, request, clock, place):
     killed_holder(tmp_path / "lock")
     if place:
         request.getfixturevalue(place)
-    monkeypatch.setattr(lock, "STALE_SECONDS", 0.2 if place == "other_nodes" else 1e9)
-    Claim(tmp_path / "lock").release()
+    FolderLock(tmp_path / "lock").release()
+    assert clock.now == pytest.approx(30 if place == "other_nodes" else 0, abs=0.1)
 
 
-def test_a_requeued_job_takes_over_and_its_forerunner_may_not_write(tmp_path, monkeypatch, other_nodes):
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 1000)
-    monkeypatch.setattr(lock, "STALE_SECONDS", 1e9)
+def test_a_requeued_job_takes_over_and_its_forerunner_may_not_write(
+    tmp_path, monkeypatch, clock, other_nodes
+):
     monkeypatch.setenv("SLURM_JOB_ID", "12")
-    first = Claim(tmp_path / "lock")
+    first = FolderLock(tmp_path / "lock")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    second = Claim(tmp_path / "lock")
+    second = FolderLock(tmp_path / "lock")
+    assert clock.now == 0
     with pytest.raises(HpcoptError, match="has taken over"):
         first.confirm()
     first.release()
@@ -96,6 +120,6 @@ def test_metrics_and_summary_on_a_full_disk(tmp_path):
             folder.metrics.write({"step": 2})
         with files_limited_to(4), pytest.raises(HpcoptError, match=r"Could not write .*summary\.json"):
             folder.write_summary({"status": "stopped"})
-    Metrics(tmp_path / "metrics.jsonl", 5).close()
+    MetricsFile(tmp_path / "metrics.jsonl", 5).close()
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
     assert not (tmp_path / "summary.json").exists()

@@ -66,23 +66,30 @@ def _poison(engine):
     engine.strategy.reduce_gradients = reduce_and_poison
 
 
+def _scale_weights(engine, factor):
+    engine.state.trained.master.array[:] *= factor
+
+
 FAULTS = {
     "raise": lambda engine: 1 / 0,
     "exit": lambda engine: sys.exit(0),
     "sleep": lambda engine: time.sleep(1000),
     "dawdle": lambda engine: time.sleep(0.25),
     "nan": _poison,
+    "ruin": lambda engine: engine.state.trained.master.array[-400:].fill(3e38),
+    "collapse": lambda engine: _scale_weights(engine, 1e20),
+    "spike": lambda engine: _scale_weights(engine, 5),
     "overflow": lambda engine: engine.state.trained.moments["exp_avg_sq"].array.fill(math.inf),
 }
 
 
 @contextmanager
 def at_steps(rank, steps, fault):
-    """`fault` is in `FAULTS`, or is a signal's name, and comes before each of the steps."""
+    """`fault` is in `FAULTS`, or is a signal's name, and comes before each of the steps. Rank None is all."""
     step = Engine.step
 
     def faulty_step(engine, read, sequences, number, rate):
-        if engine.ranks.world.rank == rank and number in steps:
+        if rank in (None, engine.ranks.world.rank) and number in steps:
             FAULTS[fault](engine) if fault in FAULTS else os.kill(os.getpid(), signal.Signals[fault])
         return step(engine, read, sequences, number, rate)
 
@@ -90,8 +97,25 @@ def at_steps(rank, steps, fault):
         yield
 
 
+@contextmanager
+def at_first_steps(rank, count, fault):
+    """For async, where a rank cannot know which steps it will get. The others wait until it has had them."""
+    step, taken = Engine.step, []
+
+    def faulty_step(engine, *arguments):
+        taken.append(None)
+        if len(taken) <= count:
+            engine.ranks.world.barrier()
+            if engine.ranks.world.rank == rank:
+                FAULTS[fault](engine)
+        return step(engine, *arguments)
+
+    with mock.patch.object(Engine, "step", faulty_step):
+        yield
+
+
 def _train(world, values, fault, arguments):
-    from hpcopt.training.loop import train
+    from hpcopt.training.run import train
 
     printed = io.StringIO()
     with redirect_stdout(printed), redirect_stderr(printed), fault(*arguments):

@@ -12,7 +12,7 @@ import pytest
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.training import session
 from tests.support.runs import Run, assert_same_bits, read_tensors
-from tests.training.faults import at_steps, files_limited_to, train_with
+from tests.training.faults import at_first_steps, at_steps, files_limited_to, train_with
 
 
 def test_one_ranks_nan_skips_the_step_on_all(train):
@@ -27,8 +27,8 @@ def test_one_ranks_nan_skips_the_step_on_all(train):
 @pytest.mark.parametrize("strategy", ["easgd", "async", "diloco"])
 def test_a_replicas_nan_never_reaches_the_centre(train, strategy):
     values = {"tp": 2, "strategy": strategy, "sync_every": 2, "eval_every": 1, "max_steps": 4}
-    run, _ = train_with(train, 4, at_steps, (3, [2, 3], "nan"), **values)
-    assert run.summary["skipped"] >= (strategy != "async")
+    run, _ = train_with(train, 4, at_first_steps, (3, 2, "nan"), **values)
+    assert run.summary["skipped"] == 2
     assert all(np.isfinite(tensor).all() for tensor in run.tensors().values())
 
 

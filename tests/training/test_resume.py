@@ -68,7 +68,7 @@ def test_another_layout_goes_on_with_the_same_losses(shared, stopped, ranks, lay
 
 @pytest.mark.parametrize("strategy", ["easgd", "async"])
 def test_other_replicas_restart_from_the_centre(train, strategy):
-    run = train(2, strategy=strategy, stop_after=6)
+    run = train(2, strategy=strategy, sync_every=3, stop_after=6)
     _, printed = train_with(train, 3, output_dir=run.folder, resume="auto", strategy=strategy)
     assert "it had 2 replicas, so these 3 restart from its centre" in printed
     assert run.column("step") == list(range(1, 11))
@@ -178,7 +178,7 @@ def test_a_memory_flag_leaves_the_saved_grid(train, change):
 
 
 def test_a_restart_from_an_older_centre_names_its_step(train):
-    run = train(2, strategy="diloco", sync_every=4, stop_after=6)
+    run = train(2, strategy="diloco", sync_every=4, stop_after=6, save_contents="centre")
     _, printed = train_with(train, 1, output_dir=run.folder, resume="auto")
     assert "the centre is that of step 4" in printed
 

@@ -3,12 +3,12 @@ import pytest
 from hpcopt.config.settings import Settings
 from hpcopt.layout.defaults import make_job
 from hpcopt.store.hf.source import find_model
-from hpcopt.training.warnings import doubts
+from hpcopt.training.warnings import setup_warnings
 
 
 def warnings(ranks=1, **values):
     settings = Settings.of(**{"device": "cpu", "data": ("a.txt",), "max_steps": 10, **values})
-    return doubts(make_job(find_model("smollm2-135m").spec, settings, ranks), "smollm2-135m", 0)
+    return setup_warnings(make_job(find_model("smollm2-135m").spec, settings, ranks), "smollm2-135m", 0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,94 @@
+"""Decides how a run ended, and what its user can do next."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Literal
+
+from hpcopt.errors import DivergenceError, HpcoptError
+from hpcopt.training.loop import Loop
+from hpcopt.training.saving import NOT_FINITE
+from hpcopt.training.session import Session
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Literal["completed", "stopped", "failed"]
+    """`completed` means that a finite, final model is saved, unless saving is off."""
+    error: HpcoptError | None = None
+    """Why it failed."""
+    whereabouts: str = ""
+    """What is saved, and where."""
+
+
+def finish(session: Session, loop: Loop) -> Ending:
+    """Collective. Runs the loop to its end."""
+    try:
+        loop.run()
+        with session.engine.ranks.world.agreed():
+            if session.engine.read_error:
+                raise session.engine.read_error
+        if loop.step < (session.job.settings.max_steps or 0) or loop.evaluation_due:
+            return Ending("stopped", whereabouts=_whereabouts(session, loop, completed=False))
+        _check_final_model(session, loop)
+        return Ending("completed", whereabouts=_whereabouts(session, loop, completed=True))
+    except DivergenceError as error:
+        return Ending("failed", DivergenceError(error.cause, _roll_back(session, loop)))
+    except HpcoptError as error:
+        if not error.shared:
+            raise
+        return Ending("failed", error)
+
+
+def _check_final_model(session: Session, loop: Loop) -> None:
+    engine, world = session.engine, session.engine.ranks.world
+    updates = loop.step * (1 if engine.strategy.lockstep else session.job.grid.dp)
+    if world.bcast(loop.totals.skipped) >= updates:
+        raise DivergenceError("No update was made, since no step had a finite loss and gradient.")
+    held_out = len(session.corpus.held_out) > 0
+    if held_out and loop.totals.eval_loss is not None:
+        return
+    cause = f"The {'held-out ' * held_out}loss at the end of the run is not finite."
+    if loop.saver.excess_loss() == NOT_FINITE:
+        raise DivergenceError(cause)
+    with world.agreed():
+        if held_out:
+            raise HpcoptError(
+                f"{cause} On training data it is finite.",
+                f"Check the held-out data, or evaluate with --precision fp32 {_resume_flags(session)}.",
+            )
+
+
+def _resume_flags(session: Session) -> str:
+    return f"--resume auto --output-dir {shlex.quote(str(session.path))}"
+
+
+def _roll_back(session: Session, loop: Loop) -> str:
+    settings, path = session.job.settings, loop.saver.roll_back()
+    changes = f"--learning-rate {settings.learning_rate / 10:g}" + " --precision bf16" * (
+        settings.precision == "fp16"
+    )
+    advice = f"Lower the rate: add {changes} {_resume_flags(session)}"
+    if path is None:
+        return f"{advice} to start again."
+    fallback = loop.saver.fallback
+    doubt = ", though its loss had risen already; another --output-dir starts afresh" * bool(
+        fallback and fallback[1]
+    )
+    return f"{advice} to go on from {path}{doubt}."
+
+
+def _whereabouts(session: Session, loop: Loop, completed: bool) -> str:
+    saver, settings, resume = loop.saver, session.job.settings, _resume_flags(session)
+    if saver.step == loop.step:
+        return (
+            f"The model is in {saver.path}" if completed else f"Go on from step {loop.step:,} with {resume}"
+        )
+    if any(settings.save_interval):
+        return f"No step was done, so nothing was saved. Start again with {resume}"
+    folder = shlex.quote(str(session.path))
+    if saver.step is None:
+        return f"Metrics are in {folder}; no checkpoint was saved (--save-every 0)"
+    return (
+        f"Metrics are in {folder}; the steps after {saver.step:,} were not saved (--save-every 0). "
+        f"Step {saver.step:,} is in {saver.path}"
+    )

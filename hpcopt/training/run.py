@@ -1,0 +1,64 @@
+"""A training run from its settings to its summary."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
+from hpcopt.errors import HpcoptError
+from hpcopt.store import snapshot
+from hpcopt.system import signals
+from hpcopt.system.console import Display
+from hpcopt.training.deadline import Deadline, seconds_left
+from hpcopt.training.ending import finish
+from hpcopt.training.loop import Loop
+from hpcopt.training.profile import Profile, describe_profile
+from hpcopt.training.session import Session, open_session
+from hpcopt.training.space import check_space
+from hpcopt.training.summary import describe_summary, summarise
+
+
+def train(
+    settings: Settings, world: Group, quiet: bool = False, started: float | None = None
+) -> dict[str, Any]:
+    """Collective. Returns the summary on every rank. The time limit counts from `started`, a monotonic time."""
+    started = time.monotonic() if started is None else started
+    display = Display(world.rank == 0 and not quiet)
+    with signals.from_the_start(), open_session(settings, world, display) as session:
+        with signals.while_training():
+            summary, error = _run(session, started)
+        session.engine.close()
+        session.engine.ranks.free()
+    if error:
+        error.shared = True
+        raise error
+    return summary
+
+
+def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError | None]:
+    world, job, display, step = session.engine.ranks.world, session.job, session.display, session.first_step
+    size = snapshot.checkpoint_bytes(job) if any(job.settings.save_interval) else 0
+    step_seconds = session.plan_figures["step_s"]
+    session.in_folder(
+        lambda folder: check_space(folder, job.settings, step, size, step_seconds, display.warn)
+    )
+    session.write_plan()
+    session.in_folder(lambda folder: folder.begin(step))
+    left = world.once(lambda: seconds_left(job.settings.time_limit, time.monotonic() - started, display.warn))
+    profile = Profile(session.engine) if job.settings.profile else None
+    loop = Loop(session, Deadline(left, size))
+    ending = finish(session, loop)
+    summary = summarise(session, ending, loop.step, loop.totals)
+    if profile:
+        summary["profile"] = profile.gather()
+        for line in describe_profile(summary["profile"]):
+            display.say(line)
+    # The cause of a failure, such as a full disk, matters more than the summary that it also prevents.
+    with suppress(*[HpcoptError] if ending.error else []):
+        session.restore_folder()
+        session.in_folder(lambda folder: folder.write_summary(summary))
+    if not ending.error:
+        for line in (*describe_summary(summary, display.warn), ending.whereabouts):
+            display.say(line)
+    return summary, ending.error

@@ -1,0 +1,91 @@
+"""Saves a run's checkpoints, and knows which one it can go back to."""
+
+import math
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hpcopt.store import snapshot
+from hpcopt.store.checkpoint import RunState, checkpoint_path
+from hpcopt.store.run_folder import RunFolder, resume_point
+from hpcopt.training.metrics import Totals
+from hpcopt.training.session import Session
+
+NOT_FINITE = sys.float_info.max
+"""The excess loss of weights whose loss is not finite. JSON has no infinity."""
+_COLLAPSED = NOT_FINITE / 2
+"""Of weights so large that a norm overflows and returns zeros, which makes the loss that of a uniform guess."""
+
+
+class Saver:
+    """Finite weights can still be ruined, so each save is probed with a forward pass.
+
+    The *fallback* is the newest checkpoint with the least excess loss. It is never pruned.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session, resumed = session, session.resumed
+        self.saved_at = time.monotonic()
+        self.step = resumed.state.step if resumed else None
+        self.path = resumed.path if resumed else None
+        """The newest checkpoint, which for a branch lies in another folder at first."""
+        self.fallback = (resumed.state.fallback or (resumed.state.step, 0.0)) if resumed else None
+        if resumed and not self.is_own:
+            self.fallback = (resumed.state.step, 0.0)
+
+    @property
+    def is_own(self) -> bool:
+        return self.path is not None and self.path.parent.parent.resolve() == self._session.path.resolve()
+
+    def excess_loss(self) -> float | None:
+        """Collective. How far the loss on a few training sequences is above twice that of a uniform guess.
+
+        None where they cannot be read.
+        """
+        engine, job, data = self._session.engine, self._session.job, self._session.corpus.train
+        of_centre = (True,) if engine.strategy.centre is None else (True, False)
+        outcomes = [engine.evaluate(data.__getitem__, job.grid.dp, centre) for centre in of_centre]
+        if any(outcome.interrupted for outcome in outcomes):
+            return None
+        losses = [outcome.loss for outcome in outcomes]
+        if not all(map(math.isfinite, losses)):
+            return NOT_FINITE
+        uniform = math.log(job.spec.vocab)
+        if any(math.isclose(loss, uniform, rel_tol=1e-6) for loss in losses):
+            return _COLLAPSED
+        return max(0.0, max(losses) - 2 * uniform)
+
+    def save(self, step: int, excess: float | None, totals: Totals, ahead: list[dict[str, Any]]) -> None:
+        """Collective. `excess` is None where the weights could not be probed."""
+        session, engine, settings = self._session, self._session.engine, self._session.job.settings
+        path, fallback = checkpoint_path(session.path, step), self.fallback
+        if fallback is None or (excess is not None and excess <= fallback[1]):
+            fallback = (step, excess or 0.0)
+        state = RunState(
+            step=step,
+            sequences=session.sequences_of(step).stop,
+            settings=settings.to_json(),
+            config=session.source.config,
+            layout=asdict(session.job.grid),
+            base_fingerprint=session.base_fingerprint,
+            data_fingerprint=session.corpus.fingerprint,
+            data_sources=session.corpus.sources,
+            optimizers=snapshot.optimizer_states(engine),
+            strategy=engine.strategy.totals(),
+            progress=asdict(totals),
+            revision=session.source.revision,
+            ahead=ahead,
+            fallback=fallback,
+        )
+        session.in_folder(RunFolder.prepare_checkpoint)
+        snapshot.save(engine, path, state, session.tokenizer_files)
+        self.step, self.path, self.fallback, self.saved_at = step, path, fallback, time.monotonic()
+        session.in_folder(lambda folder: folder.prune(settings.keep_checkpoints, step, spared=fallback[0]))
+
+    def roll_back(self) -> Path | None:
+        """Collective. Sets later checkpoints aside, and returns the one from which a resume will go on."""
+        step = self.fallback[0] if self.fallback and self.fallback[1] < NOT_FINITE else -1
+        self._session.in_folder(lambda folder: folder.mark_diverged(step))
+        return self._session.engine.ranks.world.once(lambda: resume_point(self._session.path))

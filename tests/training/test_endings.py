@@ -1,0 +1,179 @@
+"""How a run ends, what it keeps, and whether the advice that it gives works."""
+
+import shlex
+import shutil
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from hpcopt.config.settings import Settings
+from hpcopt.engine.engine import Engine
+from hpcopt.errors import DivergenceError, InputError
+from hpcopt.training.space import check_space
+from tests.support.runs import Run, assert_same_bits, read_tensors
+from tests.training.faults import at_steps, train_with
+
+WILD = {"optimizer": "sgd", "learning_rate": 300.0, "max_grad_norm": 0.0, "max_steps": 30}
+
+
+def advised(error):
+    """The flags that a remedy offers, as settings."""
+    words = shlex.split(error.remedy.partition(" add ")[2].partition(" to ")[0])
+    values = {name[2:].replace("-", "_"): value for name, value in zip(words[::2], words[1::2], strict=True)}
+    return values | {"learning_rate": float(values["learning_rate"])}
+
+
+def diverge(train, *arguments, **values):
+    with pytest.raises(DivergenceError) as caught:
+        train_with(train, 2, *arguments, **values)
+    assert caught.value.exit_status == 1
+    return caught.value
+
+
+def test_a_diverging_run_keeps_a_usable_checkpoint_and_fails_again_the_same_way(train):
+    run = Run(train.folder / "run")
+    values = WILD | {"output_dir": run.folder, "resume": "auto", "save_every": "2", "keep_checkpoints": 1}
+    first = diverge(train, **values)
+    kept = run.checkpoints
+    assert run.summary["status"] == "failed" and len(kept) == 1 and str(kept[0]) in first.remedy
+    assert str(diverge(train, **values)) == str(first) and run.checkpoints == kept
+    assert train(2, **values | {"learning_rate": 1e-9}).summary["status"] == "completed"
+    assert run.column("step") == list(range(1, 31)) and None not in run.column("loss")
+
+
+@pytest.mark.parametrize("values", [{}, {"strategy": "easgd", "sync_every": 3}, {"val_split": 0.0}])
+@pytest.mark.parametrize("ruined_at", [1, 5, 10])
+def test_the_advice_after_divergence_leads_to_a_good_model(train, values, ruined_at):
+    run = Run(train.folder / "run")
+    values = values | {"output_dir": run.folder, "save_every": "2", "keep_checkpoints": 1}
+    error = diverge(train, at_steps, (None, [ruined_at], "ruin"), **values)
+    assert [path.stem[-1] for path in run.checkpoints] == {1: [], 5: ["4"], 10: ["8"]}[ruined_at]
+    train(2, **dict.fromkeys(train.defaults) | advised(error))
+    assert run.summary["status"] == "completed" and run.summary["loss"] < 5
+    assert run.column("step") == list(range(1, 11)) and run.summary["parameters"] < 100_000
+
+
+@pytest.mark.parametrize("fault", ["spike", "collapse"])
+def test_a_finite_but_ruined_checkpoint_does_not_displace_a_good_one(train, fault):
+    values = {"save_every": "2", "keep_checkpoints": 1, "stop_after": 8}
+    run, _ = train_with(train, 1, at_steps, (0, [5], fault), **values)
+    assert [path.stem[-1] for path in run.checkpoints] == ["4", "8"]
+
+
+def test_a_run_without_one_update_is_no_success(train):
+    values = {"output_dir": train.folder / "run", "resume": "auto", "max_steps": 4, "val_split": 0.0}
+    for _ in range(2):
+        assert "No update was made" in diverge(train, at_steps, (0, range(5), "nan"), **values).cause
+    assert train(2, **values).summary["status"] == "completed"
+
+
+@pytest.mark.parametrize("strategy", ["diloco", "easgd"])
+def test_a_run_that_is_shortened_to_its_checkpoint_makes_the_final_exchange(train, strategy):
+    values = {"strategy": strategy, "sync_every": 50, "lr_schedule": "constant", "warmup_steps": 0}
+    run, whole = train(2, stop_after=4, **values), train(2, max_steps=4, **values)
+    for _ in range(2):
+        train(2, output_dir=run.folder, resume="auto", max_steps=4, **values)
+        assert_same_bits(run.tensors(), whole.tensors())
+        assert run.summary["eval_loss"] == whole.summary["eval_loss"] == run.metrics[-1]["eval_loss"]
+
+
+@pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3), (3, 1)])
+def test_other_replicas_restart_from_the_mean_between_exchanges(train, before, after):
+    values = {"strategy": "diloco", "sync_every": 8}
+    run = train(before, stop_after=3, **values)
+    saved = [run.tensors(f"replicas/{replica}/model") for replica in range(before)]
+    centre = run.tensors("model")
+    with_no_update = (at_steps, (None, [4], "nan"))
+    _, printed = train_with(train, after, *with_no_update, output_dir=run.folder, resume="auto", stop_after=4)
+    assert f"these {after} restart from their mean" in printed
+    assert_same_bits(run.tensors("model"), centre)
+    for name, found in run.tensors(f"replicas/{after - 1}/model").items():
+        np.testing.assert_allclose(found, np.mean([tensors[name] for tensors in saved], 0), atol=3e-7)
+
+
+@pytest.mark.parametrize("again", ["the same command", "auto"])
+def test_a_branch_goes_on_from_its_origin(train, again):
+    origin, branch = train(stop_after=4).checkpoints[0], Run(train.folder / "branch")
+    train(output_dir=branch.folder, resume=origin, stop_after=6)
+    shutil.rmtree(branch.folder / "checkpoints")
+    resume = "auto" if again == "auto" else origin
+    _, printed = train_with(train, 1, output_dir=branch.folder, resume=resume, stop_after=7)
+    assert f"Resuming after step 4 from {origin}" in printed
+    origin.unlink()
+    assert "Resuming after step 7" in train_with(train, 1, output_dir=branch.folder, resume=resume)[1]
+    assert branch.column("step") == list(range(5, 11))
+    assert_same_bits(branch.tensors(), train().tensors())
+    shutil.rmtree(branch.folder / "checkpoints")
+    (branch.folder / "summary.json").unlink()
+    with pytest.raises(InputError, match="from which it branched, is gone"):
+        train(output_dir=branch.folder, resume=resume)
+
+
+def test_the_last_line_says_what_is_saved(train):
+    run = train(stop_after=6)
+    _, printed = train_with(train, 1, output_dir=run.folder, resume="auto", save_every="0")
+    assert f"the steps after 6 were not saved (--save-every 0). Step 6 is in {run.checkpoints[0]}" in printed
+    finished = train()
+    branch, printed = train_with(train, 1, resume=finished.checkpoints[0])
+    assert f"The model is in {branch.checkpoints[0]}" in printed
+    assert_same_bits(branch.tensors(), finished.tensors())
+
+
+@contextmanager
+def removing_folder(folder):
+    step = Engine.step
+
+    def remove_and_step(engine, read, sequences, number, rate):
+        if number == 3 and engine.ranks.world.rank == 0:
+            shutil.rmtree(folder)
+        time.sleep(0.01)
+        return step(engine, read, sequences, number, rate)
+
+    with mock.patch.object(Engine, "step", remove_and_step):
+        yield
+
+
+def test_a_removed_folder_is_noticed_and_the_work_is_saved(train):
+    folder = train.folder / "run"
+    run, printed = train_with(train, 2, removing_folder, (folder,), output_dir=folder, max_steps=3000)
+    stop = run.summary["steps"]
+    assert "the run folder was removed" in printed and run.summary["status"] == "stopped"
+    assert run.column("step") == list(range(1, stop + 1)) and (folder / "plan.h5").exists()
+    assert train(2, output_dir=folder, resume="auto", max_steps=stop + 1).summary["status"] == "completed"
+
+
+@contextmanager
+def unreadable_on(rank, number):
+    step = Engine.step
+
+    def refuse(_):
+        raise InputError("The token file has changed.")
+
+    def faulty_step(engine, read, sequences, at, rate):
+        return step(
+            engine, refuse if (engine.ranks.world.rank, at) == (rank, number) else read, sequences, at, rate
+        )
+
+    with mock.patch.object(Engine, "step", faulty_step):
+        yield
+
+
+def test_data_that_cannot_be_read_ends_the_run_after_a_save(train):
+    run = Run(train.folder / "run")
+    with pytest.raises(InputError, match="token file has changed"):
+        train_with(train, 4, unreadable_on, (3, 4), output_dir=run.folder, tp=2)
+    assert run.summary["status"] == "failed"
+    assert_same_bits(read_tensors(run.checkpoints[0]), train(4, tp=2, stop_after=3).tensors())
+
+
+def test_three_days_of_checkpoints_at_the_default_interval_are_warned_of():
+    folder, warnings = SimpleNamespace(path=Path("run"), free_bytes=lambda: 1 << 50), []
+    for values in ({}, {"keep_checkpoints": 3}):
+        check_space(folder, Settings.of(max_steps=25_920, **values), 0, 96 * 10**9, 10.0, warnings.append)
+    assert len(warnings) == 1
+    assert "145 checkpoints of 89.4 GiB, or 12.7 TiB" in warnings[0] and "--keep-checkpoints" in warnings[0]
