@@ -14,9 +14,9 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.measure import GIB, SMOLLM2, Measured, run, train, write_random_rows
-from hpcopt.engine.device import usable_cores
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.store.hf.source import find_model
+from hpcopt.system.resources import usable_cores
 
 BATCH, LENGTH, LORA_RANK = 2, 512, 16
 

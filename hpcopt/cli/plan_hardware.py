@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from hpcopt.config.settings import Settings, flag
 from hpcopt.config.units import read_bytes
-from hpcopt.engine.device import thread_share, usable_cores
+from hpcopt.engine.device import thread_share
 from hpcopt.errors import InputError
 from hpcopt.plan.gpus import GIB, GPUS, Gpu, described_memory, find_gpu, recognise
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.this_machine import local_gpus, local_node
 from hpcopt.store.bench_file import Calibration
+from hpcopt.system.resources import usable_cores
 
 _ASSUMED_HOST_BYTES = 256 * GIB
 """Beside each GPU."""

@@ -188,9 +188,13 @@ class MpiTransport:
         requests, incoming = [], None
         if receive is not None and receive.size:
             incoming = self._lend(_as_bits(receive), slot, read=False)
-            requests.append(self._comm.Irecv(incoming.ready(), peer))
+            buffer = incoming.ready()
+            with self._clock.lock:
+                requests.append(self._comm.Irecv(buffer, peer))
         if send is not None and send.size:
-            requests.append(self._comm.Isend(self._lend(_as_bits(send), slot + 1).ready(), peer))
+            buffer = self._lend(_as_bits(send), slot + 1).ready()
+            with self._clock.lock:
+                requests.append(self._comm.Isend(buffer, peer))
 
         def finish() -> None:
             with self._clock:

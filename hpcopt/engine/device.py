@@ -4,9 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cuda.detect import count_gpus
@@ -18,29 +16,9 @@ from hpcopt.engine.transports import route_of
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.job import Part
+from hpcopt.system.resources import cpu_quota, usable_cores
 
 _LIBRARY_BYTES = 256 << 20
-
-
-def _core_of(cpu: int) -> str:
-    """Hardware threads of one core share its arithmetic units, so they count once."""
-    try:
-        return Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()
-    except OSError:
-        return str(cpu)
-
-
-def usable_cores() -> frozenset[str]:
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return frozenset(map(_core_of, cpus))
-
-
-def _quota() -> float:
-    """The cores' worth of time that a container allows."""
-    with suppress(OSError, ValueError):
-        allowed, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(allowed) / int(period)
-    return math.inf
 
 
 def thread_share(own: Collection[str], node: Sequence[Collection[str]], quota: float = math.inf) -> int:
@@ -51,7 +29,7 @@ def thread_share(own: Collection[str], node: Sequence[Collection[str]], quota: f
 
 def _threads(node: Group) -> int:
     cores = usable_cores()
-    threads = thread_share(cores, node.allgather(cores), _quota())
+    threads = thread_share(cores, node.allgather(cores), cpu_quota())
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(threads, int(asked)) if asked.isdigit() and int(asked) else threads
 

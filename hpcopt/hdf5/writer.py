@@ -28,7 +28,8 @@ from hpcopt.layout.spans import Box, box_shape, box_slices
 PARTIAL_SUFFIX = ".partial"
 _PROBE_BYTES = 1 << 20
 _REMEDIES: dict[int | None, str] = {
-    **dict.fromkeys((errno.ENOSPC, errno.EFBIG), "Earlier files are whole. Free some space"),
+    errno.ENOSPC: "Earlier files are whole. Free some space",
+    errno.EFBIG: "Earlier files are whole. Raise the limit on a file's size (ulimit -f)",
     errno.EDQUOT: "Earlier files are whole. Delete files that count against your quota, have it raised",
     **dict.fromkeys(
         (errno.ENOENT, errno.ENOTDIR, errno.ESTALE), "Its folder was removed or is not on this node. Make it"

@@ -25,8 +25,7 @@ class AsyncSgd(Strategy):
         self.centre_share = intersect(member.buckets, [self.centre.own_part])
         self._counters = Window(member.world, 2, np.dtype(np.int64))
         self._claims, self._pushes = Counter(self._counters, 0), Counter(self._counters, 1)
-        # A pipeline's sends do not hold the lock that keeps the thread out of MPI, so its stages poll.
-        self._progress = Progress(member.world, threaded=member.peers.size > 1 and member.settings.pp == 1)
+        self._progress = Progress(member.world, threaded=member.peers.size > 1)
         self._pulled = member.flats["pulled"]
         self._pushes_at_pull = self._local_steps = 0
         self._leads = member.replica.rank == 0

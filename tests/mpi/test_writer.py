@@ -68,7 +68,7 @@ def test_a_failed_write_is_one_error_and_leaves_the_earlier_file(world, mpi_tmp_
     path = mpi_tmp_path / "out.h5"
     world.once(lambda: write(None, path, 1))
     with (
-        pytest.raises(HpcoptError, match=r"Could not write .*out\.h5: .*Free some space") as caught,
+        pytest.raises(HpcoptError, match=r"Could not write .*out\.h5: .*ulimit -f") as caught,
         files_limited_to(room if world.rank == rank else None),
     ):
         write(world, path, world.size)

@@ -44,7 +44,7 @@ def test_other_set_ups_of_mpi(tmp_path, env, owner, said):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("layout", ["tp"])
+@pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_a_command_needs_only_serialized_since_rank_and_thread_take_turns(train, layout):
     values = train.settings(strategy="async", save_every="4", eval_every=5, **{layout: 2})
     run_file = train.folder / "run.toml"
