@@ -4,6 +4,7 @@ Under `torchrun` it uses DistributedDataParallel, and shares out the batch.
 """
 
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -27,17 +28,23 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--lora-rank", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--bf16", action="store_true", help="autocast over fp32 weights")
+    parser.add_argument("--bf16", action="store_true", help="autocast; trained weights stay fp32")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument(
+        "--fit", action="store_true", help="halve the micro-batch until it fits; one rank only"
+    )
     return parser.parse_args()
 
 
 def build(args: argparse.Namespace) -> torch.nn.Module:
     factory = transformers.AutoModelForCausalLM
+    # Autocast would round frozen fp32 weights anew in every step.
+    dtype = torch.bfloat16 if args.bf16 and args.lora_rank else torch.float32
     if args.model.endswith(".json"):
-        model = factory.from_config(transformers.AutoConfig.from_pretrained(args.model), dtype=torch.float32)
+        with torch.device(args.device):
+            model = factory.from_config(transformers.AutoConfig.from_pretrained(args.model), dtype=dtype)
     else:
-        model = factory.from_pretrained(args.model, dtype=torch.float32)
+        model = factory.from_pretrained(args.model, dtype=dtype)
     if args.lora_rank:
         import peft
 
@@ -47,10 +54,7 @@ def build(args: argparse.Namespace) -> torch.nn.Module:
     return model.to(args.device).train()
 
 
-def main() -> None:
-    args = parse()
-    torch.set_num_threads(args.threads)
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+def measure(args: argparse.Namespace, rank: int, ranks: int) -> dict[str, float]:
     model = build(args)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-5, fused=True)
@@ -58,7 +62,7 @@ def main() -> None:
         torch.distributed.init_process_group("gloo" if args.device == "cpu" else "nccl")
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if args.compile:
-        model = torch.compile(model)
+        model = torch.compile(model, dynamic=False)
     with open(args.rows, encoding="utf-8") as lines:  # noqa: PTH123
         rows = torch.tensor([json.loads(line)["input_ids"] for line in lines], device=args.device)
 
@@ -77,9 +81,33 @@ def main() -> None:
         seconds.append(time.perf_counter() - started)
 
     peak = peak_bytes() if args.device == "cpu" else torch.cuda.max_memory_reserved()
+    return {"tokens_per_s": args.batch * rows.shape[1] / statistics.median(seconds[1:]), "peak_bytes": peak}
+
+
+def measure_fitting(args: argparse.Namespace) -> dict[str, float]:
+    args.micro_batch = args.micro_batch or args.batch
+    while args.micro_batch > 1:
+        try:
+            return measure(args, 0, 1) | {"micro_batch": args.micro_batch}
+        except torch.cuda.OutOfMemoryError:
+            print(f"{args.micro_batch} sequences at once do not fit", flush=True)
+        # Only here has the traceback let go of the tensors.
+        args.micro_batch //= 2
+        torch.compiler.reset()
+        gc.collect()
+        if args.device != "cpu":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+    return measure(args, 0, 1) | {"micro_batch": 1}
+
+
+def main() -> None:
+    args = parse()
+    torch.set_num_threads(args.threads)
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    figures = measure_fitting(args) if args.fit else measure(args, rank, ranks)
     if rank == 0:
-        rate = args.batch * rows.shape[1] / statistics.median(seconds[1:])
-        print(json.dumps({"tokens_per_s": rate, "peak_bytes": peak}))
+        print(json.dumps(figures))
     if ranks > 1:
         torch.distributed.destroy_process_group()
 

@@ -1,22 +1,43 @@
-"""Tokens a second at a real model's shape, from random weights and random tokens."""
+"""Speed and memory at a real model's shape, from random weights and random tokens."""
 
 import importlib.util
 import json
 import statistics
-from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu_check.bench import Bench, Failed, Skipped
+from benchmarks.gpu_check.trial import Skipped, Trial
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.gpus import dense_peak
+from hpcopt.plan.memory import gpu_runtime
 from hpcopt.store.hf.source import find_model
 
-STEPS = 5
-"""The first warms up, and the last is slowed by timing each operation."""
-PLAIN, PACKED = "plain text", "packed examples"
+PLAIN, PACKED, LORA = "speed, plain text", "speed, packed examples", "speed, LoRA"
+EAGER, COMPILED, PEFT = "speed, PyTorch eager", "speed, PyTorch compiled", "speed, PyTorch with PEFT"
+LORA_RANK = 16
+PEER_DEVICE = "cuda"
+
+
+@dataclass(frozen=True)
+class Work:
+    length: int
+    batch: int
+    micro_batch: int
+    steps: int
+    """The first warms up, and hpcopt's last is slowed by timing each operation."""
+    packed: bool = False
+    lora: bool = False
+
+
+def _full(trial: Trial, *, steps: int = 5, packed: bool = False, replicas: int = 1) -> Work:
+    return Work(trial.args.seq_len, replicas * trial.args.batch, trial.args.micro_batch, steps, packed)
+
+
+def _adapters(trial: Trial) -> Work:
+    return Work(min(trial.args.seq_len, 512), 1, 1, steps=22, lora=True)
 
 
 def flops_per_token(spec: ModelSpec, lengths: np.ndarray) -> float:
@@ -26,55 +47,115 @@ def flops_per_token(spec: ModelSpec, lengths: np.ndarray) -> float:
     return 6 * weights + 6 * spec.layers * spec.heads * spec.head_dim * span
 
 
-class Speed:
-    def __init__(self, bench: Bench, args: Namespace) -> None:
-        self._bench, self._args, self._source = bench, args, find_model(args.model)
-        self._plain_rate: float | None = None
-        self.milliseconds: dict[str, dict[str, float]] = {}
-        """For each kind of data, the time of each operation in one step."""
+def _rows(trial: Trial, work: Work) -> tuple[Path, np.ndarray]:
+    """Packed examples are a fifth of a sequence long, on average."""
+    random, count = np.random.default_rng(0), work.steps * work.batch
+    lengths = np.full(count, work.length)
+    if work.packed:
+        lengths = random.exponential(work.length / 5, 6 * count).clip(2, work.length).astype(int)
+    vocab = find_model(trial.args.model).spec.vocab
+    rows = [{"input_ids": random.integers(vocab, size=size).tolist()} for size in lengths]
+    return trial.write(f"random-{len(rows)}x{work.length}.jsonl", rows), lengths
 
-    def _rows(self, kind: str) -> tuple[Path, np.ndarray]:
-        """Packed examples are a fifth of a sequence long, on average."""
-        random, length, count = np.random.default_rng(0), self._args.seq_len, STEPS * self._args.batch
-        lengths = np.full(count, length)
-        if kind == PACKED:
-            lengths = random.exponential(length / 5, 6 * count).clip(2, length).astype(int)
-        rows = [random.integers(self._source.spec.vocab, size=size).tolist() for size in lengths]
-        return self._bench.write_rows(kind, rows), lengths
 
-    def ours(self, kind: str) -> str:
-        args, (data, lengths) = self._args, self._rows(kind)
-        flags = "--model", args.model, "--from-scratch", "--device", "cuda", "--data", data, "--save-every", 0
-        flags += "--seq-len", args.seq_len, "--max-steps", STEPS
-        flags += "--global-batch-size", args.batch, "--micro-batch-size", args.micro_batch
-        run = self._bench.train(kind, *flags, module="benchmarks.gpu_check.timed_run", most=120)
-        self.milliseconds[kind] = json.loads((self._bench.folder / kind / "operations.json").read_text())
-        if run.summary["skipped"]:
-            raise Failed("the loss or the gradient was not finite")
-        rate = statistics.median(line["tokens_per_s"] for line in run.lines[1:-1])
-        if kind == PLAIN:
-            self._plain_rate = rate
-        summary, flops = run.summary, rate * flops_per_token(self._source.spec, lengths)
-        precision = summary["settings"]["precision"]
-        peak = dense_peak(summary["device"], precision)
-        return (
-            f"{rate:,.0f} tokens/s in {precision}, {flops / 1e12:.3g} TFLOP/s, "
-            f"MFU {f'{flops / peak:.1%}' if peak else 'unknown for this card'}, "
-            f"{format_bytes(summary['ranks'][0]['peak_bytes'])}, {summary['providers']['attention']} attention"
+def _memory(trial: Trial, rank: dict[str, int], used: int, cards: int) -> str:
+    sizes = {
+        "used_bytes": used,
+        "planned_bytes": rank["planned_bytes"] + gpu_runtime(cards),
+        "buffer_bytes": rank["peak_bytes"],
+        "planned_buffer_bytes": rank["planned_bytes"],
+    }
+    trial.result.figures |= sizes
+    return "the card holds {} ({} planned), buffers {} ({} planned)".format(
+        *map(format_bytes, sizes.values())
+    )
+
+
+def _ours(trial: Trial, work: Work, cards: int = 1) -> str:
+    data, lengths = _rows(trial, work)
+    flags = [
+        "--model",
+        trial.args.model,
+        "--from-scratch",
+        "--data",
+        data,
+        "--val-split",
+        0,
+        "--save-every",
+        0,
+    ]
+    flags += ["--seq-len", work.length, "--max-steps", work.steps, "--tp", 1, "--pp", 1]
+    flags += ["--global-batch-size", work.batch, "--micro-batch-size", work.micro_batch]
+    flags += ["--method", "lora", "--lora-rank", LORA_RANK] if work.lora else []
+    run = trial.train("gpu", *flags, module="benchmarks.gpu_check.timed_run", ranks=cards, cards=cards)
+    trial.require(not run.summary["skipped"], "the loss or the gradient was not finite")
+    watched = json.loads((run.folder / "watched.json").read_text())
+    rate, precision = (
+        statistics.median(run.series("tokens_per_s")[1:-1]),
+        run.summary["settings"]["precision"],
+    )
+    trial.result.figures |= {"tokens_per_s": rate, "operation_ms": watched["operation_ms"]}
+    found = f"{rate:,.0f} tokens/s in {precision}"
+    if not work.lora:
+        flops = rate * flops_per_token(find_model(trial.args.model).spec, lengths) / cards
+        peak = dense_peak(trial.node.card, precision)
+        mfu = trial.result.figures["mfu"] = flops / peak if peak else None
+        found += (
+            f", {flops / 1e12:.3g} TFLOP/s a card, MFU {f'{mfu:.1%}' if mfu else 'unknown for this card'}"
         )
+    memory = _memory(trial, run.summary["ranks"][0], watched["used_bytes"], cards)
+    return f"{found}, {run.summary['providers']['attention']} attention; {memory}"
 
-    def pytorch(self) -> str:
-        if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-            raise Skipped("PyTorch and transformers are not both installed")
-        import torch
 
-        if not torch.backends.cuda.is_built():
-            raise Skipped("this PyTorch was built without CUDA")
-        args, config = self._args, self._bench.folder / "config.json"
-        config.write_text(json.dumps(dict(self._source.config)))
-        flags = "--model", config, "--rows", self._rows(PLAIN)[0], "--device", "cuda", "--bf16", "--steps", 3
-        flags += "--batch", args.batch, "--micro-batch", args.micro_batch
-        result = json.loads(self._bench.run("benchmarks.torch_peer", *flags, most=120))
-        rate = result["tokens_per_s"]
-        ratio = f"; hpcopt is {self._plain_rate / rate:.2f}x as fast" if self._plain_rate else ""
-        return f"{rate:,.0f} tokens/s with bf16 autocast, {format_bytes(result['peak_bytes'])}{ratio}"
+def plain(trial: Trial) -> str:
+    return _ours(trial, _full(trial))
+
+
+def packed(trial: Trial) -> str:
+    return _ours(trial, _full(trial, packed=True))
+
+
+def lora(trial: Trial) -> str:
+    return _ours(trial, _adapters(trial))
+
+
+def all_cards(trial: Trial) -> str:
+    if (cards := len(trial.node.devices)) < 2:
+        raise Skipped("it needs 2 cards")
+    return _ours(trial, _full(trial, replicas=cards), cards)
+
+
+def _peer(trial: Trial, work: Work, *flags: object) -> str:
+    needed = ["torch", "transformers", *["peft"] * work.lora]
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise Skipped(f"not installed: {', '.join(missing)}")
+    import torch
+
+    if PEER_DEVICE == "cuda" and not torch.backends.cuda.is_built():
+        raise Skipped("this PyTorch was built without CUDA")
+    config = trial.write("config.json", [dict(find_model(trial.args.model).config)])
+    flags += (
+        "--model",
+        config,
+        "--rows",
+        _rows(trial, work)[0],
+        "--device",
+        PEER_DEVICE,
+        "--steps",
+        work.steps,
+    )
+    flags += "--batch", work.batch, "--micro-batch", work.micro_batch, "--lora-rank", LORA_RANK * work.lora
+    flags += ("--bf16",) if trial.node.precision == "bf16" else ()
+    found = trial.result.figures = trial.ask("benchmarks.torch_peer", *flags, "--fit")
+    return (
+        f"{found['tokens_per_s']:,.0f} tokens/s in {trial.node.precision}, "
+        f"{found['micro_batch']} x {work.length} tokens at once, {format_bytes(found['peak_bytes'])}"
+    )
+
+
+def pytorch(trial: Trial, compiled: bool) -> str:
+    return _peer(trial, _full(trial, steps=4), *["--compile"] * compiled)
+
+
+def peft(trial: Trial) -> str:
+    return _peer(trial, _adapters(trial))

@@ -1,4 +1,7 @@
-"""`hpcopt train`, with every operation of the last step timed on the GPU. Writes operations.json."""
+"""`hpcopt train`, with every operation of the last step timed on the GPU. Writes watched.json.
+
+`--profile` would wait after each operation, and count the first step, in which cuDNN may build its graphs.
+"""
 
 import json
 import sys
@@ -11,6 +14,7 @@ from hpcopt.backend.cuda.backend import CudaBackend
 from hpcopt.backend.cuda.libraries import cupy
 from hpcopt.backend.ops import OPERATIONS
 from hpcopt.cli.main import main
+from hpcopt.comm.mpi import launched_as
 from hpcopt.engine.engine import Engine
 
 
@@ -39,24 +43,35 @@ class Stopwatch:
         return dict(totals.most_common())
 
 
-def attach(watch: Stopwatch) -> None:
+def attach(watch: Stopwatch, steps: int, used: list[int]) -> None:
+    """`used` gets the card's memory in use after the first step and the last, as the driver counts it."""
     start, step = CudaBackend.start, Engine.step
 
-    def start_timed(backend: CudaBackend, *arguments: Any) -> None:
-        start(backend, *arguments)
+    def start_timed(backend: CudaBackend, *arguments: Any, **options: Any) -> None:
+        start(backend, *arguments, **options)
         for name in OPERATIONS:
             setattr(backend.ops, name, watch.timed(name, getattr(backend.ops, name)))
 
-    def step_timed(engine: Engine, read: Any, sequences: Any, number: int, *rest: Any) -> Any:
-        watch.running = number == engine.part.job.settings.max_steps
-        return step(engine, read, sequences, number, *rest)
+    def step_timed(*arguments: Any, **options: Any) -> Any:
+        watch.running = len(used) == steps - 1
+        outcome = step(*arguments, **options)
+        # Asking takes time, so the steps that count for the speed do not.
+        free, total = cupy.cuda.runtime.memGetInfo() if watch.running or not used else (0, 0)
+        used.append(total - free)
+        return outcome
 
     CudaBackend.start, Engine.step = start_timed, step_timed
 
 
+def _flag(name: str) -> str:
+    return sys.argv[sys.argv.index(name) + 1]
+
+
 if __name__ == "__main__":
-    attach(stopwatch := Stopwatch())
+    stopwatch, used_bytes = Stopwatch(), []
+    attach(stopwatch, int(_flag("--max-steps")), used_bytes)
     if code := main(["train", *sys.argv[1:]]):
         sys.exit(code)
-    folder = Path(sys.argv[sys.argv.index("--output-dir") + 1])
-    (folder / "operations.json").write_text(json.dumps(stopwatch.milliseconds()))
+    if launched_as()[0] == 0:
+        watched = {"operation_ms": stopwatch.milliseconds(), "used_bytes": max(used_bytes)}
+        Path(_flag("--output-dir"), "watched.json").write_text(json.dumps(watched))

@@ -1,52 +1,94 @@
-"""Short runs of the tiny model, on one card."""
-
-import json
+"""Are the results right? Short runs of the tiny model, most of them beside the same run on the CPU."""
 
 import numpy as np
 
-from benchmarks.gpu_check.bench import Bench, Failed
+from benchmarks.gpu_check.trial import Skipped, Trained, Trial
 from hpcopt.errors import EXIT_RESUMABLE
 
 STEPS = 8
+TOLERANCES = {"fp32": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
+"""Of a loss, relative to the CPU's. A gradient norm may be off by three times as much."""
+RATE = "--learning-rate", 0.001
+"""At the default rate the loss has spikes, which magnify rounding until two right runs disagree."""
 
 
-def check_operations(bench: Bench, precision: str, length: int) -> str:
-    report = json.loads(bench.run("benchmarks.gpu_check.operations", precision, length))
-    if report["faults"]:
-        raise Failed("; ".join(report["faults"]))
-    return ", ".join(report["checked"]) + " agree with the reference"
+def operations(trial: Trial, precision: str) -> str:
+    length = min(max(trial.args.seq_len, 28), 640)  # the case with many examples needs room for 54 tokens
+    report = trial.ask("benchmarks.gpu_check.operations", precision, length)
+    for fault in report["faults"]:
+        trial.require(False, fault)
+    if trial.node.capability >= 80 and precision != "fp32":
+        trial.require("cudnn" in report["checked"], "cuDNN does not serve attention")
+    return f"compared with the reference: {', '.join(report['checked'])}"
 
 
-def _flags(bench: Bench, length: int) -> tuple[object, ...]:
-    """Rows that count upward, which the model learns within a few steps."""
-    lengths = np.random.default_rng(0).integers(3, length, 16 * STEPS)
-    data = bench.write_rows(
-        "counting", [[(row + 3 * n) % 23 for n in range(size)] for row, size in enumerate(lengths)]
+def _counting(trial: Trial) -> list[object]:
+    """Flags for rows of many lengths that count upward, which the model learns within a few steps."""
+    length = min(trial.args.seq_len, 128)
+    sizes = np.random.default_rng(0).integers(3, length, 16 * STEPS)
+    rows = [{"input_ids": [(row + 3 * n) % 23 for n in range(size)]} for row, size in enumerate(sizes)]
+    data = "--data", trial.write("counting.jsonl", rows), "--val-split", 0, "--seq-len", length
+    return [*data, "--global-batch-size", 4, "--max-steps", STEPS, *RATE]
+
+
+def _learns(trial: Trial, run: Trained) -> str:
+    first, *_, last = np.array(run.series("loss"), float)
+    trial.require(last < first - 0.3, "the model did not learn")
+    return f"loss {first:.3f} -> {last:.3f}"
+
+
+def _gap(ours: list[float], theirs: list[float]) -> float:
+    """NaN if a value is missing."""
+    return float(np.abs(np.array(ours, float) / np.array(theirs, float) - 1).max())
+
+
+def _compare(trial: Trial, flags: list[object], ranks: int, cards: int) -> tuple[Trained, Trained, str]:
+    gpu = trial.train("gpu", *flags, ranks=ranks, cards=cards)
+    precision = gpu.summary["settings"]["precision"]
+    cpu = trial.train(
+        "cpu", *flags, "--precision", precision, "--transport", "auto", device="cpu", ranks=ranks
     )
-    return "--data", data, "--seq-len", length, "--global-batch-size", 4, "--max-steps", STEPS
+    found = [f"{_learns(trial, gpu)} in {precision}"]
+    for key, tolerance in (("loss", TOLERANCES[precision]), ("grad_norm", 3 * TOLERANCES[precision])):
+        gap = trial.result.figures[f"{key}_gap"] = _gap(gpu.series(key), cpu.series(key))
+        trial.require(gap <= tolerance, f"{key} is further than {tolerance:g} from the CPU's")
+        found.append(f"{key} within {gap:.1e}")
+    if 1 < ranks <= min(cards, len(trial.node.devices)) and gpu.summary["settings"]["transport"] != "mpi":
+        trial.require("NCCL" in gpu.summary["transports"].values(), "NCCL carried nothing")
+    served = gpu.summary["transport"] if ranks > 1 else f"{gpu.summary['providers']['attention']} attention"
+    return gpu, cpu, f"{', '.join(found)} of the CPU's; {served}"
 
 
-def check_strategy(bench: Bench, strategy: str, length: int) -> str:
-    """Under `sync` the layout must not change the losses; the others must learn."""
-    flags = *_flags(bench, length), "--device", "cuda", "--save-every", 0
-    flags += ("--precision", "fp32") if strategy == "sync" else ("--sync-every", 2)
-    run = bench.train(strategy, *flags, "--strategy", strategy, "--tp", 2, ranks=4)
-    result = f"loss {run.losses[0]:.3f} -> {run.losses[-1]:.3f}"
-    if not run.losses[-1] < run.losses[0] - 0.5:
-        raise Failed(f"the model did not learn: {result}")
-    if strategy != "sync":
-        return result
-    gap = np.abs(np.subtract(run.losses, bench.train("alone", *flags).losses)).max()
-    if not gap <= 1e-4:
-        raise Failed(f"the losses differ from one rank's by {gap:.1e}")
-    return f"{result}, within {gap:.0e} of one rank; {run.summary['transport']}"
+def like_cpu(trial: Trial, flags: str, ranks: int, cards: int) -> str:
+    if cards > len(trial.node.devices):
+        raise Skipped(f"it needs {cards} cards")
+    if "bf16" in flags and trial.node.precision != "bf16":
+        raise Skipped("this card has no bf16")
+    return _compare(trial, [*_counting(trial), "--save-every", 0, *flags.split()], ranks, cards)[2]
 
 
-def check_resume(bench: Bench, length: int) -> str:
-    flags = *_flags(bench, length), "--device", "cuda", "--deterministic"
-    whole = bench.train("whole", *flags)
-    bench.train("resumed", *flags, "--stop-after", STEPS // 2, codes=(EXIT_RESUMABLE,))
-    resumed = bench.train("resumed", *flags, "--resume", "auto")
-    if resumed.losses != whole.losses:
-        raise Failed(f"the last loss is {resumed.losses[-1]!r}, and {whole.losses[-1]!r} without the stop")
-    return f"the same {STEPS} losses, bit for bit"
+def main_job(trial: Trial, transport: str) -> str:
+    """`make train`, cut short, on all cards: two exchanges, a held-out loss and a checkpoint."""
+    flags = ["--tp", 2, "--strategy", "easgd", "--transport", transport, "--max-steps", STEPS]
+    flags += ["--seq-len", min(trial.args.seq_len, 128), "--val-split", 0.0001, *RATE]
+    gpu, cpu, found = _compare(trial, flags, ranks=8, cards=8)
+    gap = _gap([gpu.summary["eval_loss"]], [cpu.summary["eval_loss"]])
+    tolerance = TOLERANCES[gpu.summary["settings"]["precision"]]
+    trial.require(gap <= tolerance, f"the centre's held-out loss is {gap:.1e} from the CPU's")
+    trial.run("hpcopt", "inspect", gpu.folder)
+    return found
+
+
+def asynchronous(trial: Trial) -> str:
+    """The order of the pushes varies, so no other run has the same losses."""
+    flags = "--tp", 2, "--strategy", "async", "--sync-every", 2, "--save-every", 0
+    return _learns(trial, trial.train("gpu", *_counting(trial), *flags, ranks=4))
+
+
+def resume(trial: Trial) -> str:
+    flags = *_counting(trial), "--deterministic"
+    whole = trial.train("whole", *flags).series("loss")
+    trial.train("resumed", *flags, "--stop-after", STEPS // 2, codes=(EXIT_RESUMABLE,))
+    resumed = trial.train("resumed", *flags, "--resume", "auto").series("loss")
+    trial.require(resumed == whole, "the losses differ from an unbroken run's")
+    return f"the last loss is {resumed[-1]!r}, and {whole[-1]!r} without the stop"
