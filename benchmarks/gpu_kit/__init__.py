@@ -1,0 +1,1 @@
+"""`make gpu-kit`: gpu-check in a folder that needs neither a network nor an MPI."""

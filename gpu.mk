@@ -1,0 +1,9 @@
+PYTHON ?= python3
+KIT_PYTHON ?= 3.12
+KIT_MACHINE ?= x86_64
+
+.PHONY: gpu-kit
+
+# Needs only a Python with pip, of any version from 3.11.
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu_kit --python $(KIT_PYTHON) --machine $(KIT_MACHINE)
