@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
 
 from hpcopt.errors import InputError
@@ -72,10 +73,11 @@ def stage_layers(spec: ModelSpec, pp: int) -> tuple[Span, ...]:
     loads, table = [1.0] * pp, spec.vocab * spec.hidden / (spec.stack_parameters / spec.layers)
     loads[0] += table
     loads[-1] += table
-    counts = [1] * pp
+    # Later stages hold fewer micro-batches at once, so they win a tie.
+    counts, lightest = [1] * pp, [(load, -stage) for stage, load in enumerate(loads)]
+    heapify(lightest)
     for _ in range(spec.layers - pp):
-        # Later stages hold fewer micro-batches at once, so they win a tie.
-        lightest = min(reversed(range(pp)), key=loads.__getitem__)
-        loads[lightest] += 1
-        counts[lightest] += 1
+        load, negated = lightest[0]
+        heapreplace(lightest, (load + 1, negated))
+        counts[-negated] += 1
     return tuple(Span(*edges) for edges in pairwise(accumulate(counts, initial=0)))

@@ -55,6 +55,11 @@ class ModelSpec:
         return Counter(self.stack)
 
     @cached_property
+    def kind_of_layer(self) -> list[int]:
+        numbers = {kind: number for number, kind in enumerate(self.kinds)}
+        return [numbers[layer] for layer in self.stack]
+
+    @cached_property
     def windows(self) -> tuple[int, ...]:
         """For each attention, how many tokens a query sees, itself included; 0 is all."""
         return tuple(window for layer in self.stack for window in layer.windows)

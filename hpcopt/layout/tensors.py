@@ -4,7 +4,8 @@ Allocation, initialisation, import, export, checkpoints and the gradient norm al
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -140,12 +141,34 @@ class Block:
             yield tensor, rows.scaled(tensor.row_size).shifted(self.span.start)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """What the units of one kind have in common: their blocks, but for the names and for where they start."""
+
+    blocks: dict[str, Block]
+    sizes: dict[Role, int]
+
+    @cached_property
+    def trained(self) -> list[Block]:
+        return [block for block in self.blocks.values() if block.role == "trained"]
+
+
+@dataclass(frozen=True, eq=False)
 class Unit:
     """The blocks that are needed together: one layer, or one end of the model."""
 
-    blocks: dict[str, Block]
+    pattern: Pattern
+    entries: Callable[[], Iterable[Entry]]
     spans: dict[Role, Span]
+
+    @cached_property
+    def blocks(self) -> dict[str, Block]:
+        """Made on first use, since the planner weighs thousands of tables by their patterns alone."""
+        named = {entry.key: entry.tensors for entry in self.entries()}
+        return {
+            key: Block(named[key], b.rule, b.role, b.span.shifted(self.spans[b.role].start), b.owned, b.tied)
+            for key, b in self.pattern.blocks.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -174,12 +197,26 @@ class TensorTable:
     def trained(self) -> list[Block]:
         return [block for block in self.blocks if block.role == "trained"]
 
+    @cached_property
+    def _patterns(self) -> Counter[Pattern]:
+        return Counter([unit.pattern for unit in self.units])
+
     @property
     def trained_parameters(self) -> int:
-        return sum(tensor.size for block in self.trained for tensor in block.tensors)
+        return sum(
+            n * math.prod(block.shape) for pattern, n in self._patterns.items() for block in pattern.trained
+        )
 
     def size(self, role: Role) -> int:
         return self.units[-1].spans[role].stop
 
     def trained_spans(self, wanted: Callable[[Block], bool]) -> list[Span]:
-        return merge(block.span for block in self.trained if wanted(block))
+        """`wanted` sees the patterns' blocks, so it must not go by names or spans."""
+        within = {p: merge([block.span for block in p.trained if wanted(block)]) for p in self._patterns}
+        return merge(
+            [
+                span.shifted(unit.spans["trained"].start)
+                for unit in self.units
+                for span in within[unit.pattern]
+            ]
+        )

@@ -76,12 +76,12 @@ class _Counts:
 def _counts(spec: ModelSpec, tuning: Tuning, tp: int, seq_len: int) -> _Counts:
     shard, kinds, rows = Shard.of(spec, tp, 0), [], []
     for layer, count in cast(Counter[Layer], spec.kinds).items():
-        spans = tensor_table(replace(spec, stack=(layer,)), tuning, tp).layers[0].spans
+        sizes = tensor_table(replace(spec, stack=(layer,)), tuning, tp).layers[0].pattern.sizes
         forward, backward = (layer.cost(shard, tuning, seq_len, backward) for backward in (False, True))
         left_out = layer.left_out(shard, tuning)
-        kinds.append(_Kind(count / spec.layers, forward, backward, left_out, spans["nf4"].size))
+        kinds.append(_Kind(count / spec.layers, forward, backward, left_out, sizes["nf4"]))
         rows.append(
-            [count * n for n in (len(layer.branches), bool(left_out), *(spans[r].size for r in ROLES))]
+            [count * n for n in (len(layer.branches), bool(left_out), *map(sizes.__getitem__, ROLES))]
         )
     means = (sum(column) / spec.layers for column in zip(*rows, strict=True))
     return _Counts(kinds, cast(Head, spec.head).cost(shard, tuning), shard.vocab.size * spec.hidden, *means)
