@@ -4,7 +4,7 @@ Every sequence is taken to be one example of full length, with a target for each
 """
 
 from collections import Counter
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, log2
 from typing import NamedTuple, cast
@@ -170,7 +170,7 @@ class TimeModel:
         if len(hardware.nodes) == 1 or hardware.common_ranks % (stride * size) == 0:
             return self._rates.within
         flows = min(stride, hardware.ranks_per_node)
-        rates = zip(astuple(between)[1:], astuple(self._rates.within)[1:], strict=True)
+        rates = [*zip(vars(between).values(), vars(self._rates.within).values(), strict=True)][1:]
         if stride >= hardware.ranks_per_node:
             return Link(between.latency, *(outer / flows for outer, _ in rates))
         return Link(between.latency, *(min(outer / flows, inner) for outer, inner in rates))

@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
 from hpcopt.layout.grid import Grid, Shard, check_grid, stage_layers
 from hpcopt.layout.sharding import Tuning, tensor_table
-from hpcopt.layout.spans import Span, box_slices
+from hpcopt.layout.spans import Span, box_slices, merge
+from hpcopt.model.layer import Layer
 from tests.support.runs import small_config
 
 quick = settings(derandomize=True, deadline=None, max_examples=60)
@@ -116,3 +118,16 @@ def test_every_rank_has_its_own_position():
     grid = Grid(tp=2, pp=3, dp=4)
     assert [grid.rank(grid.position(rank)) for rank in range(24)] == list(range(24))
     assert {(grid.position(rank).replica, grid.position(rank).stage) for rank in (8, 9)} == {(1, 1)}
+
+
+def test_the_deepest_table_is_weighed_without_listing_each_layer():
+    spec = read_spec(small_config(num_hidden_layers=1024), "test")
+    with mock.patch.object(Layer, "tensors", autospec=True, side_effect=Layer.tensors) as listed:
+        table = tensor_table(spec, Tuning(), 2)
+        copies, count = (
+            table.trained_spans(lambda block: block.rule == "replicated"),
+            table.trained_parameters,
+        )
+    assert listed.call_count <= 2
+    assert copies == merge(block.span for block in table.blocks if block.rule == "replicated")
+    assert count == sum(tensor.size for tensor in table.tensors.values())
