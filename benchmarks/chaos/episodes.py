@@ -86,7 +86,7 @@ class Chaos:
         calls: list[dict[str, int]],
         history: list[Fault],
     ) -> None:
-        damaged = None
+        damaged, finished = None, False
 
         def can_damage() -> bool:
             """With no whole checkpoint left, the right answer would be a refusal."""
@@ -94,10 +94,13 @@ class Chaos:
             return len(paths) > 1 and damaged not in [(path, path.stat().st_mtime_ns) for path in paths]
 
         for phase in phases:
+            if finished and phase in _RECURRING:
+                continue
             fault = _fault(draw, phase, calls, can_damage())
             ended = site.traced_job(fault)
             if not ended.struck:  # The run was over before that moment.
                 checks.check_completed(site, ended)
+                finished = True
                 continue
             if fault.kind == "damage" and not can_damage():
                 fault = replace(fault, kind="KILL")
