@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from benchmarks.gpu_check.node import Node
 from benchmarks.gpu_check.results import Result, Results
 
 ROOT = Path(__file__).parents[2]
+_ERROR = re.compile(r"error\b", re.IGNORECASE)  # not h5py._errors, which a crash lists
 _DEFAULTS = {
     "HF_HUB_OFFLINE": "1",
     "PYTHONFAULTHANDLER": "1",
@@ -92,7 +94,7 @@ class Trial:
         if code is None:
             raise OutOfTime
         if code not in codes:
-            errors = [line.strip()[:300] for line in lines if "error" in line.lower()]
+            errors = [line.strip()[:300] for line in lines if _ERROR.search(line)]
             raise Failed(": ".join([f"exit code {code}", *errors[-1:]]))
         return lines
 
