@@ -11,7 +11,7 @@ from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.command import flag_words, telling_names
 from hpcopt.plan.gpus import GIB
-from hpcopt.plan.memory import Demand, footprints, tightest
+from hpcopt.plan.memory import Demand, Footprint, footprints, tightest
 from hpcopt.plan.methods import METHODS, RANKS, with_method
 from hpcopt.plan.search import MOST_UTILIZATION, SEARCHED, Question, anything_fits, best_layouts
 
@@ -75,9 +75,9 @@ def _more_ranks(question: Question) -> Iterator[Change]:
         yield f"{len(hardware.nodes)} such nodes", replace(question, hardware=hardware)
 
 
-def _more_memory(question: Question, closest: Job) -> Iterator[Change]:
+def _more_memory(question: Question, replica: list[Footprint]) -> Iterator[Change]:
     """Of one resource after another, since a leaner layout may then do. The last change always works."""
-    hardware, replica, sizes = question.hardware, footprints(closest), []
+    hardware, sizes = question.hardware, []
     while (demand := tightest(replica, hardware)).utilization > question.limit:
         size = (floor(demand.needed / question.limit / GIB) + 1) * GIB
         if demand.resource == "GPU memory":
@@ -98,7 +98,7 @@ def _works(change: Change) -> bool:
     return False
 
 
-def _remedies(question: Question, closest: Job, demand: Demand) -> list[str]:
+def _remedies(question: Question, replica: list[Footprint], demand: Demand) -> list[str]:
     """Of each kind of change, the least that is enough."""
     kinds = (
         _freed(question),
@@ -109,15 +109,16 @@ def _remedies(question: Question, closest: Job, demand: Demand) -> list[str]:
         _shorter(question),
         _fewer_trained(question),
         _more_ranks(question),
-        _more_memory(question, closest),
+        _more_memory(question, replica),
     )
     return list(islice((words for kind in kinds for words, _ in islice(filter(_works, kind), 1)), _SHOWN))
 
 
 def explain_misfit(question: Question, closest: Job) -> tuple[str, list[str]]:
     """One message, and the changes that it names."""
-    demand = tightest(footprints(closest), question.hardware)
-    changes = _remedies(question, closest, demand)
+    replica = footprints(closest)
+    demand = tightest(replica, question.hardware)
+    changes = _remedies(question, replica, demand)
     allowed = f", of which a plan may fill {question.limit:.0%}" if question.limit < 1 else ""
     shortage = f"This run does not fit: at the least, {demand}{allowed}."
     return f"{shortage} It would fit with {', or with '.join(changes)}.", changes

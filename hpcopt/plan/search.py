@@ -5,18 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import inf, log2
+from math import inf, log2, nextafter
 from typing import Any
 
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.defaults import make_job
-from hpcopt.layout.grid import tp_sizes
-from hpcopt.layout.job import Job
+from hpcopt.layout.grid import Position, tp_sizes
+from hpcopt.layout.job import Job, Part
 from hpcopt.layout.rules import check_settings
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.hardware import Hardware
-from hpcopt.plan.memory import utilization
+from hpcopt.plan.lower_bounds import layer_bytes, weight_bytes, working_bytes
+from hpcopt.plan.memory import Footprint, gpu_runtime, utilization
 from hpcopt.plan.rates import ASSUMED, DATASHEET, Rates
 from hpcopt.plan.timing import StepTime, TimeModel
 
@@ -121,16 +122,50 @@ class _OnGrid:
         """No layout here comes before this, since recomputation only adds time."""
         return min(self._rated(job).order for job in self._jobs(recompute=self._options["recompute"][:1]))
 
-    def leanest(self) -> Iterator[Job]:
-        """Whichever layout here needs the least memory is among these."""
-        return filter(_allowed, self._jobs(micro_batch_size=self._options["micro_batch_size"][-1:]))
+    def leanest(self, limit: float) -> Iterator[Job]:
+        """Whichever layout here needs the least memory is among these, unless that is over the limit."""
+        base, options = self._base, self._options
+        room, micro = self._room(limit), options["micro_batch_size"][-1]
+        offloads = (offload for offload in options["offload"] if layer_bytes(base, offload) <= room)
+        weights = {offload: weight_bytes(base, offload) for offload in offloads}
+        if not any(size <= room for size in weights.values()):
+            return
+        switches = product(options["sequence_parallel"], options["recompute"])
+        working = {pair: working_bytes(base, *pair, micro) for pair in switches}
+        for zero, (parallel, recompute), offload in product(options["zero"], working, weights):
+            if weights[offload] + working[parallel, recompute] <= room:
+                values = {"zero": zero, "sequence_parallel": parallel, "recompute": recompute}
+                settings = replace(base.settings, **values, micro_batch_size=micro, offload=offload)
+                yield Job(base.spec, settings, base.grid)
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return self._base.grid.tp, self._base.grid.pp
+
+    def guess(self) -> Job:
+        """At the layout here that needs the least memory: every saving on, and the shortest segments."""
+        last = {name: values[-1:] for name, values in self._options.items()}
+        return next(self._jobs(**last | {"recompute": self._options["recompute"][:2][-1:]}))
+
+    def _room(self, limit: float) -> float:
+        """For the first rank's buffers. Its node also holds the other shards of its stage."""
+        hardware, grid = self._question.hardware, self._base.grid
+        if hardware.device_bytes is not None:
+            return limit * hardware.device_bytes - gpu_runtime(grid.size) + 1
+        host = hardware.nodes[0].host_bytes
+        return limit * host / grid.tp + 1 if host and hardware.device == "cpu" else inf
 
     def _fits(self, job: Job) -> bool:
-        return utilization(job, self._question.hardware, self._question.limit) <= self._question.limit
+        return _utilization(job, self._question.hardware, self._question.limit) <= self._question.limit
+
+    def may_fit(self) -> bool:
+        return any(self.leanest(self._question.limit))
 
     def can_fit(self) -> bool:
         # Backward, since the last have every saving switched on.
-        return any(map(self._fits, reversed(list(self.leanest()))))
+        return any(
+            self._fits(job) and _allowed(job) for job in reversed([*self.leanest(self._question.limit)])
+        )
 
     def fitting(self, count: int) -> list[Candidate]:
         """The best, and others that differ from it by more than the size of their batches or segments."""
@@ -143,6 +178,16 @@ class _OnGrid:
                 if len(found) == count:
                     break
         return list(found.values())
+
+
+def _utilization(job: Job, hardware: Hardware, give_up: float) -> float:
+    """As `utilization`, but a full first node spares the look at every stage."""
+    node, grid = hardware.nodes[0], job.grid
+    if node.host_bytes and node.ranks < grid.tp * grid.pp:
+        stages = (Footprint.of(Part(job, Position(0, stage, 0))) for stage in range(node.ranks // grid.tp))
+        if (used := grid.tp * sum(stage.host_bytes for stage in stages) / node.host_bytes) > give_up:
+            return used
+    return utilization(job, hardware, give_up)
 
 
 def _allowed(job: Job) -> bool:
@@ -182,7 +227,7 @@ def best_layouts(question: Question, count: int = 1) -> list[Candidate]:
     """Empty if nothing fits."""
     found: list[Candidate] = []
     for grids in _tiers(question):
-        for grid in sorted(grids, key=lambda grid: grid.bound):
+        for grid in sorted(filter(_OnGrid.may_fit, grids), key=lambda grid: grid.bound):
             if len(found) == count and found[-1].order <= grid.bound:
                 break
             if grid.can_fit():
@@ -199,9 +244,13 @@ def anything_fits(question: Question) -> bool:
 
 def closest_layout(question: Question) -> Job:
     """The one that asks least of the scarcest resource."""
+    grids = [grid for tier in _tiers(question) for grid in reversed(tier)]
     least, closest = inf, question.job()
-    for grids in _tiers(question):
-        for job in (job for grid in reversed(grids) for job in grid.leanest()):
-            if (used := utilization(job, question.hardware, least)) < least:
-                least, closest = used, job
+    # A good guess first rules out most of the others. Of equals, the one with the fewest switches wins.
+    if grids:
+        guess = max(reversed(grids), key=lambda grid: grid.sizes).guess()
+        least = nextafter(utilization(guess, question.hardware), inf) if _allowed(guess) else inf
+    for job in (job for grid in grids for job in grid.leanest(least)):
+        if (used := _utilization(job, question.hardware, least)) < least and _allowed(job):
+            least, closest = used, job
     return closest

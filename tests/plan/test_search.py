@@ -1,16 +1,19 @@
 from dataclasses import replace
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcopt.errors import InputError
-from hpcopt.layout.grid import Grid
+from hpcopt.layout.grid import Grid, Position
+from hpcopt.layout.job import Part
 from hpcopt.plan.answer import answer, compare
 from hpcopt.plan.gpus import GIB
 from hpcopt.plan.hardware import Hardware, Node
-from hpcopt.plan.memory import footprints, tightest, utilization
+from hpcopt.plan.lower_bounds import layer_bytes, weight_bytes, working_bytes
+from hpcopt.plan.memory import Footprint, footprints, tightest, utilization
 from hpcopt.plan.methods import settle_method, with_method
 from hpcopt.plan.search import anything_fits, best_layouts, closest_layout
 from tests.plan.questions import ask, cpus, gpus
@@ -81,6 +84,26 @@ def test_pruning_loses_no_layout_that_fits(ranks, method, seq_len, room):
     assert found[:1] == best_layouts(question)
     for layout in found:
         assert tightest(footprints(layout.job), question.hardware).utilization <= question.limit
+
+
+@pytest.mark.parametrize("hardware", [gpus(8, 4, nodes=2), cpus(4, nodes=2)])
+@pytest.mark.parametrize("method", ["full", "lora", "qlora"])
+def test_the_bounds_that_prune_are_below_what_is_declared(hardware, method):
+    config = small_config(hidden_size=512, intermediate_size=1408, num_hidden_layers=6)
+    for job in every_layout(ask(config, hardware, method=method, global_batch_size=11)):
+        s, declared = job.settings, Footprint.of(Part(job, Position())).totals["device"]
+        weights = weight_bytes(job, s.offload)
+        assert 0 < layer_bytes(job, s.offload) <= weights
+        assert weights + working_bytes(job, s.sequence_parallel, s.recompute, 1) <= declared
+
+
+@pytest.mark.long
+def test_a_hopeless_plan_on_many_ranks_looks_at_few_layouts():
+    question = ask("llama-3.1-405b", gpus(1, 8, nodes=126), method="auto")
+    with patch.object(Footprint, "of", wraps=Footprint.of) as looked_at:
+        assert answer(question)[1]["remedies"] == ["4 GiB of GPU memory"]
+        assert not any(row["fits"] for row in compare(question))
+    assert looked_at.call_count < 6000  # There are over 80,000.
 
 
 def test_a_nodes_ranks_count_together():
