@@ -86,7 +86,7 @@ def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
         table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Write lines like `seq-len = 512`, in UTF-8."
         ) from None
@@ -101,7 +101,12 @@ def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
             raise InputError(f"{path}: unknown key {key!r}.{hint}")
         if name in values:
             raise InputError(f"{path} sets {name} twice, in two spellings. Keep one.")
-        value = _typed(name, value, place := f"{path}: {key}")
+        try:
+            value = _typed(name, value, place := f"{path}: {key}")
+        except (OverflowError, ValueError, RecursionError):
+            raise InputError(
+                f"{path}: the value of {key} is too large.", "See --help for what it takes."
+            ) from None
         values[name] = _expanded(value, place) if name in _PATHS and name not in unexpanded else value
     return values
 

@@ -15,6 +15,7 @@ from hpcopt.layout.defaults import make_job
 from hpcopt.layout.rules import check_settings
 from hpcopt.store.hf.source import find_model
 from hpcopt.system.console import progress_bar
+from hpcopt.system.paths import user_path
 from hpcopt.training.session import tokenizer_for
 
 DATA_FLAGS = [name for name, option in OPTIONS.items() if option.group == "data" and name != "eval_data"]
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     if args.show < 0:
         raise InputError(f"--show {args.show} is not a number of rows. Give 1 or more.")
     if args.output:
-        path = _prepare_and_print(settings, args.output.expanduser(), args.show)
+        path = _prepare_and_print(settings, user_path(args.output), args.show)
         print(f"The tokens are in {path}. Give that file to --data.")
     elif args.show:
         with tempfile.TemporaryDirectory() as folder:

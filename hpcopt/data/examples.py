@@ -89,5 +89,8 @@ class Tally:
 
 def quoted(value: object) -> str:
     """A user's value, short and printable."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):
+        return "a value that is too large to print"
     return text if len(text) <= 60 else text[:57] + "..."

@@ -1,7 +1,7 @@
 """Tokenises the user's files once, into a token file."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from hpcopt.data.columns import Columns
 from hpcopt.data.encoder import Encoder
 from hpcopt.data.examples import Tally
 from hpcopt.data.reader import Reader, built_in_text
-from hpcopt.data.sources import digest, find_files
+from hpcopt.data.sources import digest, find_files, is_run_folder
 from hpcopt.data.token_file import Contents, TokenFile, is_hdf5, write_tokens
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
@@ -48,7 +48,7 @@ def prepare(
         contents.notes = tally.lines()
         _check_targets(contents, files)
         contents.columns = columns
-        contents.sources = _sources(files)
+        contents.sources = reader.digests
         contents.tokenizer = tokenizer.fingerprint if encoder.used_tokenizer else None
         contents.template = tokenizer.template_fingerprint if encoder.used_template else None
     return output
@@ -63,10 +63,15 @@ def _sources(files: list[Path]) -> dict[str, str]:
     return {str(file.absolute()): digest(file) for file in files}
 
 
+def _named(files: Collection[object]) -> str:
+    first = next(iter(files), "the built-in text")
+    return f"{first}" + (f" (and {len(files) - 1:,} more)" if len(files) > 1 else "")
+
+
 def _check_targets(contents: Contents, files: list[Path]) -> None:
     if contents.targets:
         return
-    name = f"{files[0]}" + (f" (and {len(files) - 1:,} more)" if len(files) > 1 else "")
+    name = _named(files)
     if not contents.rows:
         notes = "".join(f"; {note}" for note in contents.notes)
         raise InputError(f"{name} holds no examples{notes}. Name a file with text or rows in it.")
@@ -95,10 +100,17 @@ def _check_reusable(output: Path, files: list[Path], columns: list[str | None], 
     if not is_hdf5(output):
         raise InputError(f"{output} exists and is not a token file. Remove it, or choose another name.")
     contents = _contents(output)
-    if change := describe_change(contents.sources, _sources(files)):
+    now, run = _sources(files), output.parent
+    if _are_other_files(contents.sources, now):
+        made = f"{run} was trained on" if is_run_folder(run) else f"{output} was prepared from"
         raise InputError(
-            f"{change} since {output} was prepared. Put the data back as it was, or start anew under "
-            "another output name."
+            f"{made} other files: {_named(contents.sources)}, not {_named(now)}.",
+            "Name those, or start anew under another output name.",
+        )
+    if change := _changed_file(contents.sources, now):
+        raise InputError(
+            f"{change} since {output} was prepared.",
+            "Put the data back as it was, or start anew under another output name.",
         )
     if contents.columns != columns:
         raise InputError(
@@ -108,13 +120,31 @@ def _check_reusable(output: Path, files: list[Path], columns: list[str | None], 
     _check_tokenizer(output, contents, tokenizer)
 
 
-def describe_change(before: dict[str, str], now: dict[str, str]) -> str | None:
+def describe_change(
+    before: dict[str, str], now: dict[str, str], checkpoint: Path | None = None
+) -> str | None:
+    """Why the tokens are not those of the `checkpoint`. Without one, only the clause about a changed file."""
+    if checkpoint is None:
+        return _changed_file(before, now)
+    if _are_other_files(before, now):
+        return f"{checkpoint} was trained on other files: {_named(before)}, not {_named(now)}."
+    return (
+        f"{_changed_file(before, now) or 'The tokens of the data have changed'} since {checkpoint} was saved."
+    )
+
+
+def _are_other_files(before: dict[str, str], now: dict[str, str]) -> bool:
+    return before != now and not (before.keys() & now.keys() or set(before.values()) & set(now.values()))
+
+
+def _changed_file(before: dict[str, str], now: dict[str, str]) -> str | None:
     """Names a file whose content differs between two lists of sources. A move is no change."""
     old, new = Counter(before.values()), Counter(now.values())
     added, removed = new - old, old - new
     for name, content in now.items():
         if content in added and before.get(name) != content:
-            return f"{name} has changed" if name in before or removed else f"{name} was added to the data"
+            moved = any(Path(other).name == Path(name).name for other in before.keys() - now.keys())
+            return f"{name} has changed" if name in before or moved else f"{name} was added to the data"
     for name, content in before.items():
         if content in removed and now.get(name) != content:
             return f"{name} was removed from the data"

@@ -28,6 +28,8 @@ class Reader:
         self._tally = tally
         self._finished = 0
         self._source: Source | None = None
+        self.digests: dict[str, str] = {}
+        """Of each file that has been read, by its absolute path."""
         self.total_bytes = sum(self._sizes.values())
 
     @property
@@ -41,6 +43,7 @@ class Reader:
                 for example in self._examples(self._source):
                     empty = False
                     yield example
+                self.digests[str(file.absolute())] = self._source.digest()
             self._source = None
             self._finished += size
             if empty:
@@ -52,7 +55,11 @@ class Reader:
             yield from self._whole_text(source)
             return
         for row in rows:
-            if example := to_example(row, self._columns, self._tally):
+            try:
+                example = to_example(row, self._columns, self._tally)
+            except RecursionError:
+                raise row.place.error("the row is nested too deeply. Mend or remove it.") from None
+            if example:
                 yield example
 
     def _rows(self, source: Source) -> Iterator[Row] | None:

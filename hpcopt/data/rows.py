@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -43,6 +44,9 @@ ROLES = {
 }
 MESSAGE_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 _LIKE_MESSAGES = re.compile(r"\s*\[\s*\{")
+_STRING = re.compile(r"""(?<![fF])(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
+LONGEST_PRINTED_LIST = 100_000
+"""Characters outside its strings. Python's parser takes about 500 bytes for each."""
 LARGEST_ID = np.iinfo(np.int32).max
 
 
@@ -83,7 +87,7 @@ class _Cells:
     def is_list(self, role: str) -> bool:
         value = self._values.get(role)
         if self._all_text and isinstance(value, str) and _LIKE_MESSAGES.match(value):
-            items = _parse_cell(value)
+            items = _parse_cell(value, self.place)
             return isinstance(items, list) and all(map(_is_message, items))
         return isinstance(value, list)
 
@@ -92,7 +96,7 @@ class _Cells:
 
     def items(self, role: str) -> list[Any]:
         value = self._values[role] if self.has(role) else []
-        value = _parse_cell(value) if isinstance(value, str) else value
+        value = _parse_cell(value, self.place) if isinstance(value, str) else value
         if not isinstance(value, list):
             raise self.place.error(f"{self._columns[role]!r} is {quoted(value)}. It must be a JSON list.")
         return value
@@ -119,13 +123,14 @@ class _Cells:
         return np.array(values, np.int32)
 
 
-def _parse_cell(cell: str) -> Any:
+def _parse_cell(cell: str, place: Place) -> Any:
     """A list that a table holds as JSON, or as pandas prints it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell.strip())
+    if len(cell) - sum(len(found[0]) - 1 for found in _STRING.finditer(cell)) > LONGEST_PRINTED_LIST:
+        raise place.error(f"{quoted(cell)} is not JSON, and too long for a printed list. Write it as JSON.")
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(cell.strip())
     return cell
 
 

@@ -3,9 +3,12 @@
 import functools
 import json
 import math
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from string import Formatter
+from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -13,6 +16,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from hpcopt.data.examples import ROW_LIMIT
@@ -20,6 +24,9 @@ from hpcopt.data.examples import ROW_LIMIT
 CPU_SECONDS = 5.0
 LARGEST_VALUE = 2 * ROW_LIMIT
 LARGEST_NUMBER_BITS = 4096
+_SIZE_OF_A_CONTAINER = 256
+_CONTAINERS = (list, tuple, dict)
+_PERCENT_FIELD = re.compile(r"%(\([^)]*\)?)?([-+ #\d.*]*)")
 
 # Halves of surrogate pairs mark the text of a generation block, because no valid text has them.
 OPEN, CLOSE = "\ud800", "\ud801"
@@ -34,10 +41,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self._deadline = math.inf
         self.filters["tojson"] = _to_json
-        self.filters = {name: self._guarded(function) for name, function in self.filters.items()}
+        self.filters = {name: self._guarded(name, function) for name, function in self.filters.items()}
         self.filters |= {"_timed": self._timed, "_checked": self._checked}
         del self.globals["lipsum"]
         self.globals |= {
+            "namespace": _Namespace,
             "raise_exception": _raise,
             "strftime_now": lambda form: datetime.now().strftime(form),
         }
@@ -47,16 +55,26 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def render(self, variables: dict[str, Any]) -> str:
         self._deadline = time.thread_time() + CPU_SECONDS
-        parts, size = [], 0
-        for part in self._template.generate(variables):
-            parts.append(part)
-            size += len(part)
-            _check_size(size)
-        return "".join(parts)
+        return self.concat(self._template.generate(variables))
+
+    def concat(self, parts: Iterable[str]) -> str:
+        """Jinja also joins the output of macros and blocks with this."""
+        return "".join(_bounded(parts))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(getattr(function, "__self__", None), str):
-            _check_widths((*args, *kwargs.values()))
+        method = getattr(function, "__wrapped__", function)
+        values = [
+            *args,
+            *(value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")),
+        ]
+        if isinstance(text := getattr(method, "__self__", None), str):
+            _check_widths(values)
+            if method.__name__ == "join" and args:
+                args = (list(args[0]), *args[1:])
+                _check_size(len(args[0]) * len(text))
+            _check_growth(method.__name__, text, values)
+        else:
+            _size(values)  # A macro gets them as one tuple.
         return self._checked(super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -65,31 +83,91 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "*":
             for value, times in ((left, right), (right, left)):
                 if isinstance(times, int) and isinstance(value, str | list | tuple):
-                    _check_size(len(value) * times)
+                    _check_size(_size(value) * times)
+        if operator == "%" and isinstance(left, str):
+            _check_growth("%", left, right if isinstance(right, tuple) else [right])
         result = self.binop_table[operator](left, right)
         if isinstance(result, int):
             _check_size(result.bit_length(), LARGEST_NUMBER_BITS)
-        elif isinstance(result, str | list | tuple):
-            _check_size(len(result))
-        return result
+        return self._checked(result)
 
-    def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _guarded(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        first = int(hasattr(function, "jinja_pass_arg"))  # Jinja puts its context before the value.
+
         @functools.wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
+            value, values = args[first], [*args[first + 1 :], *kwargs.values()]
             _check_widths((*args[1:], *kwargs.values()))
-            return self._checked(function(*args, **kwargs))
+            if name == "join" and values:
+                args = (*args[:first], items := list(value), *args[first + 1 :])
+                _check_size(len(items) * len(str(values[0])))
+            elif name in ("format", "replace", "indent"):
+                _check_growth("%" if name == "format" else name, str(value), values)
+            result = self._checked(function(*args, **kwargs))
+            return _bounded(result) if isinstance(result, GeneratorType) else result
 
         return guarded
 
     def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
-        return map(self._checked, items)
+        return map(self._in_time, items)
 
-    def _checked(self, value: Any) -> Any:
+    def _in_time(self, value: Any) -> Any:
         if time.thread_time() > self._deadline:
             raise TemplateError(f"it ran for more than {CPU_SECONDS:g} seconds on one chat")
-        if isinstance(value, str | list | tuple):
-            _check_size(len(value))
         return value
+
+    def _checked(self, value: Any) -> Any:
+        _size(value)
+        return self._in_time(value)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        """Without its values, which can change after it was measured."""
+        return "<Namespace>"
+
+
+def _size(value: Any) -> int:
+    """Refuses a value that is too large with all that it holds, counted as often as it is held.
+
+    Comparing or printing a value cannot be interrupted, and takes time in proportion to this.
+    """
+    size, waiting = 0, [(value,)]
+    while waiting:
+        for item in waiting.pop():
+            if isinstance(item, _CONTAINERS):
+                size += _SIZE_OF_A_CONTAINER
+                waiting += (item, item.values()) if isinstance(item, dict) else (item,)  # type: ignore[arg-type]
+            else:
+                size += len(item) or 1 if isinstance(item, str) else 1
+        _check_size(size)
+    return size
+
+
+def _bounded(items: Iterable[Any]) -> Iterator[Any]:
+    size = 0
+    for item in items:
+        size += len(item) if isinstance(item, str) else _size(item)
+        _check_size(size)
+        yield item
+
+
+def _check_growth(operation: str, text: str, values: Sequence[Any]) -> None:
+    """For the operations on text whose result can be far larger than their arguments."""
+    if operation == "replace" and len(values) > 1:
+        _check_size(text.count(str(values[0])) * len(str(values[1])))
+    elif operation in ("indent", "expandtabs") and values:
+        width = values[0] if isinstance(values[0], int) else len(str(values[0]))
+        _check_size(text.count("\n" if operation == "indent" else "\t") * width)
+    elif operation in ("%", "format", "format_map"):
+        if operation == "%":
+            specs = [field[2] for field in _PERCENT_FIELD.finditer(text)]
+        else:
+            specs = [spec for _, _, spec, _ in Formatter().parse(text) if spec is not None]
+        _check_size(len(specs) * max(map(_size, values), default=0))
+        widths = " ".join(specs)
+        widths += f" {values}" if "*" in widths or "{" in widths else ""
+        _check_size(sum(int(width[:20]) for width in re.findall(r"[1-9]\d*", widths)))
 
 
 def _check_size(size: int, limit: int = LARGEST_VALUE) -> None:
@@ -105,15 +183,20 @@ def _check_widths(arguments: Iterable[Any]) -> None:
 
 
 class _Limits(NodeTransformer):
-    """Sends loops and `~`, for which the sandbox has no hook, through checking filters."""
+    """Sends loops, `~` and literals, for which the sandbox has no hook, through checking filters."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         node.iter = nodes.Filter(node.iter, "_timed", [], [], None, None, lineno=node.lineno)
         return node
 
-    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        return nodes.Filter(self.generic_visit(node), "_checked", [], [], None, None, lineno=node.lineno)
+    def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
+        self.generic_visit(node)
+        if getattr(node, "ctx", "load") != "load":  # A tuple of names that are assigned to.
+            return node
+        return nodes.Filter(node, "_checked", [], [], None, None, lineno=node.lineno)
+
+    visit_List = visit_Tuple = visit_Dict = visit_Concat
 
 
 class _Generation(Extension):

@@ -111,8 +111,8 @@ class Sequences:
         edges = np.cumsum([0, *(piece.length for piece in pieces)], dtype=np.int32)
         tokens = np.empty(edges[-1], np.int32)
         targets = np.full(edges[-1], NO_TARGET, np.int32)
-        for (start, length, limit), at in zip(pieces, edges.tolist(), strict=False):
-            ids, labels = self._file.read(start, min(start + length + 1, limit))
+        parts = self._file.read_ranges((start, min(start + size + 1, limit)) for start, size, limit in pieces)
+        for (_, length, _), (ids, labels), at in zip(pieces, parts, edges.tolist(), strict=False):
             tokens[at : at + length] = ids[:length]
             targets[at : at + len(labels) - 1] = labels[1:]
         return TokenSequence(tokens, targets, edges)

@@ -5,15 +5,18 @@ import glob
 import gzip
 import hashlib
 import io
+import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from hpcopt.data.examples import Place, Tally
 from hpcopt.errors import InputError
+from hpcopt.system.paths import user_path
 
 FORMATS = {
     ".txt": "text",
@@ -29,6 +32,7 @@ FORMATS = {
 NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict)(\..*)?", re.IGNORECASE)
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 HEAD_BYTES = 4096
+RUN_LOGS = ("metrics.jsonl", "summary.json")
 
 # UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
 BYTE_ORDER_MARKS = {
@@ -53,7 +57,8 @@ def find_files(patterns: Sequence[str], tally: Tally) -> list[Path]:
     """The files in the order given, each once; those of a folder or glob are sorted."""
     files: dict[Path, Path] = {}
     for pattern in patterns:
-        found = [file for path in _expand(pattern) for file in _files_at(path, tally)]
+        with _reading(Path(pattern)):
+            found = [file for path in _expand(pattern, tally) for file in _files_at(path, tally)]
         if not found:
             raise InputError(
                 f"{pattern} holds no data files. Name the files, or end their names in {', '.join(FORMATS)}."
@@ -65,14 +70,33 @@ def find_files(patterns: Sequence[str], tally: Tally) -> list[Path]:
     return list(files.values())
 
 
-def _expand(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
+def _expand(pattern: str, tally: Tally) -> list[Path]:
+    path = user_path(pattern)
     if pattern and path.exists():
         return [path]
     matches = sorted(glob.glob(str(path), recursive=True)) if pattern else []  # noqa: PTH207
     if not matches:
         raise InputError(f"No file matches {pattern!r}. Check the path; data must be local files.")
-    return [Path(match) for match in matches]
+    return [path for path in map(Path, matches) if not _is_run_log(path, tally)]
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A live run has a pulse. Data may be called metrics.jsonl too, so that name alone proves nothing."""
+    own = ("plan.h5", "tokens.h5", "checkpoints")
+    logged = (folder / RUN_LOGS[0]).exists() and any((folder / name).exists() for name in own)
+    return logged or (folder / ".pulse").exists()
+
+
+def _is_output(folder: Path) -> bool:
+    """What a run or an export adds beside the data must not change the data."""
+    weights = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+    return is_run_folder(folder) or any((folder / name).exists() for name in weights)
+
+
+def _is_run_log(file: Path, tally: Tally) -> bool:
+    if found := file.name in RUN_LOGS and is_run_folder(file.parent):
+        tally.add("logs of runs left out", Place(str(file)))
+    return found
 
 
 def _files_at(path: Path, tally: Tally) -> Iterator[Path]:
@@ -81,11 +105,19 @@ def _files_at(path: Path, tally: Tally) -> Iterator[Path]:
         return
     if not path.is_dir():
         raise InputError(f"{path} is not a regular file. Save the data to a file, and name that.")
+    is_output = cache(_is_output)
     for file in sorted(path.rglob("*")):
-        if file.is_dir() or any(part.startswith(".") for part in file.relative_to(path).parts):
+        inner = file.relative_to(path)
+        if any(part.startswith(".") for part in inner.parts):
             continue
-        if named_format(file) and not NOT_DATA.fullmatch(file.name):
-            yield from _files_at(file, tally)
+        if any(is_output(path / folder) for folder in inner.parents[:-1]):
+            continue
+        if file.is_dir():
+            if is_output(file):
+                tally.add("folders of runs and models left out", Place(str(file)))
+        elif named_format(file) and not NOT_DATA.fullmatch(file.name):
+            if not _is_run_log(file, tally):
+                yield from _files_at(file, tally)
         else:
             tally.add("files in folders skipped as not data", Place(str(file)))
 
@@ -114,6 +146,48 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read: {error.strerror or error}. Check the file.") from None
 
 
+class _HashedFile(io.RawIOBase):
+    """Hashes the very bytes that are read, since the name may lead to another file by the time they are used."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._opened = version_of(self._file.fileno())
+        self._hash, self._hashed = hashlib.sha256(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        start, count = self._file.tell(), self._file.readinto(buffer)
+        if start <= self._hashed < start + count:
+            self._hash.update(memoryview(buffer)[self._hashed - start : count])
+            self._hashed = start + count
+        return count
+
+    def digest(self) -> str | None:
+        """None if the file was written to meanwhile. Parquet skips about, so there may be more to read."""
+        self.seek(self._hashed)
+        while self.read(1 << 20):
+            pass
+        return self._hash.hexdigest() if version_of(self._file.fileno()) == self._opened else None
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def version_of(descriptor: int) -> tuple[int, int]:
+    """Changes when an open file is written to, but not when it is moved or its name is given to another."""
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
 class Source:
     """An open file, unpacked. Its text has no byte-order mark, and every line ends in a line feed."""
 
@@ -121,7 +195,8 @@ class Source:
         self.path = path
         self.name = str(path)
         with _reading(path):
-            self._raw = path.open("rb")
+            self._stored = _HashedFile(io.FileIO(path))
+            self._raw = io.BufferedReader(self._stored, 1 << 16)
         try:
             with _reading(path):
                 packed = self._raw.peek(2).startswith(b"\x1f\x8b")
@@ -154,6 +229,16 @@ class Source:
     def read_line(self, limit: int) -> str:
         with _reading(self.path):
             return self._checked(self._text.readline(limit))
+
+    def digest(self) -> str:
+        """Of the stored file as it was read. It ends the reading."""
+        with _reading(self.path):
+            digest = self._stored.digest()
+        if digest is None:
+            raise InputError(
+                f"{self.name} changed while it was read.", "Start again once nothing writes to it."
+            )
+        return digest
 
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (bad := NOT_TEXT.search(text)):

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.data.examples import Ids, Place
+from hpcopt.data.sources import version_of
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.layout.batch import NO_TARGET
 
@@ -30,6 +31,8 @@ ROW = np.dtype([("start", "<i8"), ("length", "<i8"), ("first_target", "<i4"), ("
 CHUNK_TOKENS = 1 << 13
 CHUNK_ROWS = 1 << 11
 CACHE_BYTES = 1 << 20
+MOST_TOKENS_TO_VERIFY = 1 << 27
+"""Every rank hashes a file that was written to, which for a larger one would stall the job and its disks."""
 
 Rows = NDArray[np.void]
 
@@ -66,6 +69,10 @@ def is_hdf5(path: Path) -> bool:
     with suppress(OSError), path.open("rb") as file:
         return file.read(4) == b"\x89HDF"
     return False
+
+
+def _joined(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 class _Output(io.FileIO):
@@ -155,8 +162,7 @@ class TokenWriter:
         self._output.check()
 
     def finish(self) -> None:
-        digests = b"".join(part.digest() for part in self._hashes.values())
-        self.contents.fingerprint = hashlib.sha256(digests).hexdigest()
+        self.contents.fingerprint = _joined(part.digest() for part in self._hashes.values())
         text = json.dumps(dataclasses.asdict(self.contents)).encode()
         self._file.create_dataset("contents", data=np.frombuffer(text, np.uint8), fletcher32=True)
         self._file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION)
@@ -201,6 +207,8 @@ class TokenFile:
             self._file = h5py.File(path, "r", locking=False, rdcc_nbytes=CACHE_BYTES)
         try:
             with self._reading():
+                self._descriptor = self._file.id.get_vfd_handle()
+                self._version = version_of(self._descriptor)
                 self._check_format()
                 self.contents = Contents(**json.loads(self._file["contents"][:].tobytes()))
                 self._tokens, self._labels = self._file["tokens"], self._file["labels"]
@@ -220,13 +228,49 @@ class TokenFile:
 
     def rows(self, start: int, stop: int) -> Rows:
         with self._reading():
-            return np.asarray(self._rows[start:stop])
+            rows = np.asarray(self._rows[start:stop])
+            self._check_unchanged()
+        return rows
 
     def read(self, start: int, stop: int) -> tuple[Ids, Ids]:
         """Tokens and their unshifted labels."""
+        return self.read_ranges([(start, stop)])[0]
+
+    def read_ranges(self, ranges: Iterable[tuple[int, int]]) -> list[tuple[Ids, Ids]]:
+        """As `read`, with one look at the file's status for them all."""
         with self._reading():
-            tokens, labels = self._tokens[start:stop], self._labels[start:stop]
-        return tokens, np.where(labels == OWN_TOKEN, tokens, labels)
+            stored = [(self._tokens[start:stop], self._labels[start:stop]) for start, stop in ranges]
+            self._check_unchanged()
+            parts = [(tokens, np.where(labels == OWN_TOKEN, tokens, labels)) for tokens, labels in stored]
+            self._check_ids(*np.concatenate(parts, axis=1))
+        return parts
+
+    def _check_ids(self, tokens: Ids, labels: Ids) -> None:
+        """The vocabulary was compared with `largest_id`, and the kernels trust that."""
+        ids = np.concatenate([tokens, labels[labels != NO_TARGET]])
+        if (outside := ids[(ids < 0) | (ids > self.contents.largest_id)]).size:
+            raise ValueError(
+                f"it holds the id {outside[0]}, but was prepared with 0 to {self.contents.largest_id}"
+            )
+
+    def _check_unchanged(self) -> None:
+        """Comes after a read, and so vouches for it. Checksums cannot: another file has valid ones too."""
+        if (version := version_of(self._descriptor)) == self._version:
+            return
+        if self.contents.tokens > MOST_TOKENS_TO_VERIFY or self._fingerprint() != self.contents.fingerprint:
+            raise DamagedFileError(
+                f"{self.path} was written to while it was in use.",
+                "Put it back as it was, or remove it and prepare the data again; then resume.",
+            )
+        self._version = version  # It was only touched, as is done to keep scratch files from a purge.
+
+    def _fingerprint(self) -> str:
+        hashes = []
+        for dataset in (self._tokens, self._labels, self._rows):
+            hashes.append(hashlib.sha256())
+            for start in range(0, len(dataset), 8 * CHUNK_TOKENS):
+                hashes[-1].update(dataset[start : start + 8 * CHUNK_TOKENS].tobytes())
+        return _joined(part.digest() for part in hashes)
 
     def close(self) -> None:
         self._file.close()
@@ -237,5 +281,5 @@ class TokenFile:
             yield
         except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
             raise DamagedFileError(
-                f"{self.path} is not a whole token file ({error}). Remove it and prepare the data again."
+                f"{self.path} is not a whole token file ({error}).", "Remove it and prepare the data again."
             ) from None

@@ -14,7 +14,7 @@ import tokenizers
 from hpcopt.data import tokenizer_files
 from hpcopt.data.chat import ChatTemplate
 from hpcopt.data.examples import Ids, Place
-from hpcopt.data.rows import check_characters
+from hpcopt.data.rows import LARGEST_ID, check_characters
 from hpcopt.data.tokenizer_files import BYTE_END, CONFIG, GENERATION, TEMPLATE, VOCABULARY
 from hpcopt.errors import InputError
 
@@ -143,7 +143,8 @@ class Tokenizer:
     @property
     def _configured_stops(self) -> list[int]:
         stops = self._generation.get("eos_token_id")
-        return [stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, int)]
+        listed = stops if isinstance(stops, list) else [stops]
+        return [stop for stop in listed if isinstance(stop, int) and 0 <= stop <= LARGEST_ID]
 
     @cached_property
     def _named_tokens(self) -> dict[str, str]:
@@ -173,12 +174,21 @@ class Tokenizer:
             ) from None
         backend.no_truncation()
         backend.no_padding()
+        try:
+            self._add_listed_tokens(backend)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self._origin}: added_tokens_decoder in {CONFIG} is damaged ({error!r}).",
+                "Download it again.",
+            ) from None
+        return backend
+
+    def _add_listed_tokens(self, backend: tokenizers.Tokenizer) -> None:
         listed = self._config.get("added_tokens_decoder") or {}
         for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
             if backend.token_to_id(token["content"]) is None:
                 options = {name: token[name] for name in TOKEN_OPTIONS if name in token}
                 backend.add_tokens([tokenizers.AddedToken(token["content"], **options)])
-        return backend
 
     @staticmethod
     def _without_trimming(vocabulary: str) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 
 import tokenizers
 
+from hpcopt.data.json_file import read_json_file
 from hpcopt.errors import InputError
+from hpcopt.system.paths import user_path
 
 VOCABULARY = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
@@ -62,7 +64,7 @@ def model_files(folder: Path) -> dict[str, str]:
 
 def find_template(name: str) -> str:
     """The template that --chat-template names: a file, a model's folder or a hub id."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         template = _first_template([path / file for file in TEMPLATE_FILES])
     elif path.is_file():
@@ -102,7 +104,7 @@ def _first_template(files: list[Path]) -> str | None:
         template = _read_json(file).get("chat_template") if file.suffix == ".json" else _read(file)
         if isinstance(template, list):
             named = {
-                entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)
+                str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)
             }
             template = named.get("default")
         if isinstance(template, str) and template.strip():
@@ -118,10 +120,4 @@ def _read(file: Path) -> str:
 
 
 def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(_read(file)) if file.exists() else {}
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON ({error}). Mend it, or download it again.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{file} does not hold a JSON object. Mend it, or download it again.")
-    return value
+    return read_json_file(file) if file.exists() else {}

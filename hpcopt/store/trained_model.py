@@ -24,6 +24,7 @@ from hpcopt.store.hf import peft_adapter
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
 from hpcopt.store.hf.source import ModelSource, NoModelError, find_model
 from hpcopt.store.hf.weights import base_weights
+from hpcopt.system.paths import user_path
 
 
 @dataclass(frozen=True)
@@ -122,14 +123,14 @@ def open_model(name: str, base: str | None = None, verify: bool = True) -> Itera
     """`base` replaces the base model that adapters name. Only one of a job's ranks needs to `verify`."""
     if "" in (name, base):
         raise InputError("A model's name is empty; is a shell variable unset? Give it a value.")
-    if path := _find_checkpoint(Path(name).expanduser()):
+    if path := _find_checkpoint(user_path(name)):
         with closing(Checkpoint(path)) as checkpoint:
             model = _on_base(_from_checkpoint(checkpoint), base)
             if verify:
                 checkpoint.verify(f"{MODEL}/{t.name}" for block in model.table.trained for t in block.tensors)
             yield model
-    elif (Path(name).expanduser() / peft_adapter.CONFIG).is_file():
-        yield _from_adapter(Path(name).expanduser().absolute(), base)
+    elif (user_path(name) / peft_adapter.CONFIG).is_file():
+        yield _from_adapter(user_path(name).absolute(), base)
     else:
         yield _on_base(_from_plain_model(name), base)
 

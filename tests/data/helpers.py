@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import tracemalloc
 from contextlib import closing, contextmanager
 from functools import cache
 from itertools import groupby
@@ -63,6 +64,16 @@ def model_folder(folder, template=None, style="bytes"):
     config |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+@contextmanager
+def little_memory(most=40 << 20):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < most
+    finally:
+        tracemalloc.stop()
 
 
 def jsonl(rows):

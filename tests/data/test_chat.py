@@ -1,7 +1,9 @@
 """Templates run in a sandbox, and only answers with their end markers become targets."""
 
+from itertools import count
 from unittest.mock import patch
 
+import jinja2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +12,16 @@ from hpcopt.data import sandbox
 from hpcopt.data.chat import ChatTemplate
 from hpcopt.data.tokenizer import load_tokenizer
 from hpcopt.errors import InputError
-from tests.data.helpers import END, SPECIAL, model_folder, notes_of, rows_of, seeded, target_texts
+from tests.data.helpers import (
+    END,
+    SPECIAL,
+    little_memory,
+    model_folder,
+    notes_of,
+    rows_of,
+    seeded,
+    target_texts,
+)
 from tests.data.templates import CHATML, LLAMA3, MISTRAL, QWEN3, TEMPLATES, chat
 
 NO_THOUGHT = "<think>\n\n</think>\n\n"
@@ -105,10 +116,43 @@ GROWS = "{% set n = namespace(v=START) %}{% for i in range(99) %}{% set n.v = ST
         ("{{ 'a'.ljust(10 ** 10) }}", "too large"),
         (GROWS.replace("START", "'a'").replace("STEP", "n.v ~ n.v"), "too large"),
         (GROWS.replace("START", "'a'").replace("STEP", "n.v + n.v"), "too large"),
+        ("{{ '%900000000s' % 'a' }}", "too large"),
+        ("{{ '%*s' % (900000000, 'a') }}", "too large"),
+        ("{{ '%.900000000f' | format(1.0) }}", "too large"),
+        ("{{ '{:900000000}'.format('a') }}", "too large"),
+        ("{{ '{:{}}'.format('a', '900000000') }}", "too large"),
+        ("{{ ('a' * 30000).replace('a', 'b' * 30000) }}", "too large"),
+        ("{{ ('a' * 30000) | replace('', 'b' * 30000) }}", "too large"),
+        ("{{ ('a' * 30000).join('b' * 30000) }}", "too large"),
+        ("{{ range(30000) | join('b' * 30000) }}", "too large"),
+        ("{{ ('a\\n' * 30000) | indent(30000) }}", "too large"),
+        ("{{ ['a' * 30000] * 30000 }}", "too large"),
+        ("{{ range(30000) | map('center', 30000) | list }}", "too large"),
+        ("{% set a = 'a' * 30000 %}{% set b %}{% for i in a %}{{ a }}{% endfor %}{% endset %}", "too large"),
+        (GROWS.replace("START", "[]").replace("STEP", "[n.v, n.v]") + "{{ n.v[0] == [n.v] }}", "too large"),
+        (GROWS.replace("START", "[]").replace("STEP", "dict(a=n.v, b=n.v)") + "{{ n.v }}", "too large"),
         (GROWS.replace("START", "3").replace("STEP", "n.v * n.v"), "too large"),
     ],
 )
 def test_a_faulty_or_runaway_template_is_stopped(source, message):
-    seconds = 0.05 if message == "seconds" else sandbox.CPU_SECONDS
-    with patch.object(sandbox, "CPU_SECONDS", seconds), pytest.raises(InputError, match=message):
+    clock = count(step=0.001 * (message == "seconds"))
+    with patch("time.thread_time", clock.__next__), pytest.raises(InputError, match=message):
         template(source).render(chat("a", "b"))
+    assert message != "seconds" or 5 < next(clock) < 5.1
+
+
+@pytest.mark.parametrize("source", ["{{ '%900000000s' % 'a' }}", "{{ range(30000) | join('b' * 30000) }}"])
+def test_a_large_value_is_refused_before_it_is_built(source):
+    with little_memory(), pytest.raises(InputError, match="too large"):
+        template(source).render(chat("a", "b"))
+
+
+def test_the_limits_leave_ordinary_operations_as_in_jinja():
+    source = (
+        "{% set a, b = 1, 'x' %}{% set n = namespace(v=[]) %}{% for k, v in {'p': 2, 'q': 3}.items() %}"
+        "{% set n.v = n.v + [(k, v)] %}{% endfor %}{{ n.v }} {{ '%3d%% %s' % (a, b) }} {{ '%(a)s' % {'a': 1} }}"
+        "{{ '{:>{}}'.format(b, 4) }} {{ '-'.join(n.v | map('first')) }} {{ n.v | map('last') | join(d='+') }}"
+        "{{ 'a\\nb' | indent(2) | replace('a', 'c') }} {{ '%s' | format(b) }} {{ 7 % 4 }} {{ [0] * 3 }}"
+        "{% macro m(x) %}{{ x }}{{ varargs }}{% endmacro %}{{ m(1, 2) }} {{ b in ['x'] }} {{ missing | join(',') }}"
+    )
+    assert sandbox.Sandbox(source).render({}) == jinja2.Template(source).render()

@@ -24,6 +24,7 @@ from hpcopt.store.hf.merged import bands
 from hpcopt.store.hf.safetensors_file import TYPES, Entry, into_shards, read_header, write_file
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
 from hpcopt.store.trained_model import TrainedModel
+from hpcopt.system.paths import user_path
 
 SHARD_BYTES = 5 * 10**9
 Progress = Callable[[int, int], None]
@@ -49,7 +50,7 @@ def export(
     progress: Progress = lambda done, total: None,
 ) -> Exported:
     """`target` appears whole or not at all, and only where nothing was."""
-    result, target = Exported(adapter=model.has_adapters and not merge), target.expanduser().resolve()
+    result, target = Exported(adapter=model.has_adapters and not merge), user_path(target).resolve()
     with _appearing(target) as folder:
         writer = _Writer(model, result, shard_bytes, progress)
         if result.adapter:

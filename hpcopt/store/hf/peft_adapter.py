@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from hpcopt.config.settings import LORA_TARGETS, Settings
+from hpcopt.data.json_file import read_json_file
 from hpcopt.engine.state import Values
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
 from hpcopt.layout.spans import Box
 from hpcopt.layout.tensors import Tensor, TensorTable
 from hpcopt.store.hf.safetensors_file import read_header
-from hpcopt.store.hf.source import read_json_file
 from hpcopt.store.hf.weights import SafetensorsWeights
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -1,7 +1,6 @@
 """Finds the model that the user names: a preset, a folder, a config.json or a hub id."""
 
 import fnmatch
-import json
 import os
 import re
 from dataclasses import dataclass, replace
@@ -9,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hpcopt.config.settings import TINY
+from hpcopt.data.json_file import read_json_file
 from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import BYTE_VOCAB, PRESETS
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.store.hf import hub
+from hpcopt.system.paths import user_path
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -65,18 +66,6 @@ class ModelSource:
         )
 
 
-def read_json_file(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} holds no JSON object. Use the file that came with the model.")
-    return value
-
-
 def _listed_weights(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
@@ -93,7 +82,7 @@ def find_model(name: str, weights: bool = False, revision: str | None = None) ->
     if name.lower() in PRESETS and (name == TINY or not Path(name).exists()):
         config = PRESETS[name.lower()]
         return ModelSource(name.lower(), config, read_spec(config, name), None)
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file() and path.suffix.lower() == ".json":
         folder = path.absolute().parent if path.name == "config.json" else None
         return _source(str(path.absolute()), path, folder)
