@@ -4,30 +4,75 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import add
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import h5py
 
+from hpcopt.data.json_file import read_json_file
 from hpcopt.errors import InputError
 from hpcopt.store.bench_file import Benchmark, read_benchmark
-from hpcopt.store.hf.source import read_json_file
 from hpcopt.store.plan_file import StoredPlan, read_plan
 
 METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 _REMEDY = "Name run folders, plan files or the JSON of `hpcopt bench`."
+_AXES = ("step", "tokens", "seconds")
+_FIGURES = (
+    *("loss", "eval_loss", "tokens_per_s", "grad_norm"),
+    *("staleness_mean", "staleness_max", "spread", "centre_moved"),
+)
+MOST_MEANS = 4096
+_LONGEST_LINE = 1 << 20
 
 
-@dataclass(frozen=True)
+class Series:
+    """One figure along a run, in bounded memory: once it is full, neighbours merge."""
+
+    def __init__(self) -> None:
+        self._sums: list[tuple[float, ...]] = []
+        """Of a count, the axes and the figure."""
+        self._width = 1
+
+    def add(self, *point: float) -> None:
+        sums = self._sums
+        if sums and sums[-1][0] < self._width:
+            sums[-1] = tuple(map(add, sums[-1], (1, *point)))
+            return
+        if len(sums) == MOST_MEANS:
+            sums[:] = [tuple(map(add, *pair)) for pair in zip(sums[::2], sums[1::2], strict=True)]
+            self._width *= 2
+        sums.append((1, *point))
+
+    def means(self, axis: str) -> list[tuple[float, float]]:
+        column = 1 + _AXES.index(axis)
+        return [(sums[column] / sums[0], sums[-1] / sums[0]) for sums in self._sums]
+
+
+@dataclass
 class Run:
-    steps: list[dict[str, float]]
-    """The finite numbers in each line of metrics.jsonl, and `seconds` of training so far."""
     summary: dict[str, Any]
     """Empty while the run goes on, or if it was killed."""
+    steps: int = 0
+    last: dict[str, float] = field(default_factory=dict)
+    """The latest finite value of each figure, with `seconds` of training so far."""
+    comm_seconds: float = 0.0
+    bad_lines: int = 0
+    first_bad_line: int = 0
+    _series: dict[str, Series] = field(default_factory=lambda: {name: Series() for name in _FIGURES})
+
+    def add(self, line: Mapping[str, float]) -> None:
+        self.steps += 1
+        self.comm_seconds += line.get("comm_s", 0)
+        place = line["step"], line["tokens"], self.last.get("seconds", 0.0) + line["step_s"]
+        self.last.update(zip(_AXES, place, strict=True))
+        for name in self._series.keys() & line.keys():
+            self._series[name].add(*place, line[name])
+            self.last[name] = line[name]
 
     def points(self, x: str, y: str) -> list[tuple[float, float]]:
-        return [(step[x], step[y]) for step in self.steps if x in step and y in step]
+        return self._series[y].means(x) if y else []
 
 
 Input = Run | StoredPlan | Benchmark
@@ -74,32 +119,44 @@ def _short_name(path: Path, paths: Sequence[Path]) -> str:
 
 def _read(path: Path) -> Input:
     if path.is_dir():
-        summary = path / SUMMARY
-        return Run(list(_steps(path / METRICS)), read_json_file(summary) if summary.exists() else {})
+        return _read_run(path)
     if path.suffix.lower() in (".h5", ".hdf5") or (os.access(path, os.R_OK) and h5py.is_hdf5(path)):
         return read_plan(path)
     return read_benchmark(path)
 
 
-def _steps(path: Path) -> Iterator[dict[str, float]]:
+def _read_run(folder: Path) -> Run:
+    run, path = Run(read_json_file(folder / SUMMARY) if (folder / SUMMARY).exists() else {}), folder / METRICS
     try:
-        lines = path.read_bytes().splitlines(keepends=True)
+        with path.open("rb") as file:
+            for number, line in enumerate(_lines(file), 1):
+                if step := _step(line):
+                    run.add(step)
+                elif line.strip() and line.endswith(
+                    b"\n"
+                ):  # A running job is in the middle of its last line.
+                    run.bad_lines += 1
+                    run.first_bad_line = run.first_bad_line or number
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from None
-    seconds = 0.0
-    for number, line in enumerate(lines, 1):
-        try:
-            step = _numbers(json.loads(line)) if line.strip() else None
-        except (ValueError, AttributeError, RecursionError):
-            if not line.endswith(b"\n"):  # A running job is in the middle of this line.
-                return
-            step = {}
-        if step is not None:
-            if not {"step", "tokens", "step_s"} <= step.keys():
-                raise InputError(f"Line {number} of {path} is not a step of a run. Mend or delete that line.")
-            seconds += step["step_s"]
-            yield step | {"seconds": seconds}
+        raise InputError(f"Cannot read {path}: {error.strerror}.", _REMEDY) from None
+    if run.bad_lines and not run.steps:
+        raise InputError(
+            f"Line {run.first_bad_line} of {path} is not a step of a run, nor is any other.", _REMEDY
+        )
+    return run
 
 
-def _numbers(line: Mapping[str, Any]) -> dict[str, float]:
-    return {name: v for name, v in line.items() if type(v) in (int, float) and abs(v) < 1e100}
+def _lines(file: IO[bytes]) -> Iterator[bytes]:
+    """A crash can leave any amount of zeros in a file, so only the end of a very long line is kept."""
+    pieces = iter(lambda: file.readline(_LONGEST_LINE), b"")
+    return (piece for piece in pieces if len(piece) < _LONGEST_LINE or piece.endswith(b"\n"))
+
+
+def _step(line: bytes) -> dict[str, float] | None:
+    """The line's finite numbers."""
+    try:
+        values = json.loads(line).items()
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    numbers = {name: v for name, v in values if type(v) in (int, float) and abs(v) < 1e100}
+    return numbers if {"step", "tokens", "step_s"} <= numbers.keys() else None

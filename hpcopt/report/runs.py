@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from hpcopt.layout.buffers import format_bytes
-from hpcopt.report.inputs import Run, reporting_misfits
+from hpcopt.report.inputs import METRICS, Run, reporting_misfits
 from hpcopt.report.panels import Bars, Curves, Section, colour, stacked_bars
 from hpcopt.report.plots import Axis, Line, curves
 from hpcopt.store.bench_tables import Table, format_quantity
@@ -48,11 +48,12 @@ def runs_section(runs: Runs) -> Section:
         "loss",
         "held out",
     ]
-    longest = max((run.steps[-1]["seconds"] for run in runs.values() if run.steps), default=0)
+    longest = max((run.last["seconds"] for run in runs.values() if run.steps), default=0)
     unit, scale = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
     return Section(
         kind="Training",
         title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
+        alerts=_from_each(runs, _alerts),
         overview=Table("", header, _from_each(runs, _overview)),
         panels=[
             _loss(runs, "Loss against tokens", "tokens", Axis("tokens")),
@@ -73,16 +74,23 @@ def runs_section(runs: Runs) -> Section:
     )
 
 
+def _alerts(name: str, run: Run) -> Iterator[str]:
+    if run.summary.get("status") == "failed":
+        yield f"{name} failed. {run.summary.get('error', '')}".strip()
+    if run.bad_lines:
+        yield f"{name}: damaged lines of {METRICS} left out: {run.bad_lines:,} (first: line {run.first_bad_line:,})"
+
+
 def _overview(name: str, run: Run) -> Iterator[list[str]]:
-    summary, last = run.summary, run.steps[-1] if run.steps else {}
-    described = ["unfinished", "", "", "", ""]
-    if summary:
+    summary, last = run.summary, run.last
+    described = [summary.get("status", "unfinished"), "", "", "", ""]
+    # A run that failed may have had no time to describe itself.
+    if summary and (summary["status"] != "failed" or {"settings", "layout"} <= summary.keys()):
         settings = summary["settings"]
         described = [summary["status"], PurePath(settings["model"]).name, settings["method"]]
         described += [describe_layout(summary["layout"]), settings["strategy"]]
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
-    losses = (run.points("step", key) for key in ("loss", "eval_loss"))
-    ends = [f"{points[-1][1]:.4f}" if points else "" for points in losses]
+    ends = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "eval_loss")]
     yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, *ends]
 
 
@@ -119,8 +127,8 @@ def _time_parts(name: str, run: Run) -> Iterator[Row]:
         part = str(row["name"]).removesuffix("_backward") if row["kind"] == "operation" else str(row["kind"])
         parts[part] = parts.get(part, 0.0) + row["seconds"]
     if not parts and run.steps:
-        talking = sum(step.get("comm_s", 0) for step in run.steps) / len(run.steps)
-        parts = {"computing": run.steps[-1]["seconds"] / len(run.steps) - talking, "communication": talking}
+        talking = run.comm_seconds / run.steps
+        parts = {"computing": run.last["seconds"] / run.steps - talking, "communication": talking}
     yield name, parts
 
 

@@ -6,10 +6,11 @@ import pytest
 
 from hpcopt.cli.main import main
 from hpcopt.layout.buffers import format_bytes
-from hpcopt.report.inputs import read_inputs
+from hpcopt.report.inputs import MOST_MEANS, read_inputs
 from hpcopt.report.panels import stacked_bars
 from hpcopt.report.plots import MOST_POINTS, thinned
 from tests.bench.samples import FORMAT_1, written
+from tests.data.helpers import little_memory
 
 NAME = '_<script>$\\frac{a$ & "q" {{ 7*7 }} 模型'
 
@@ -98,6 +99,34 @@ def test_runs_that_are_still_going_are_shown(report, tmp_path):
     _run_folder(tmp_path / "runs" / "starting", steps=0)
     texts = report(tmp_path / "runs").texts
     assert texts.count("unfinished") == 2 and {"0.3333", "200"} <= set(texts)
+
+
+def test_blank_and_torn_lines_are_passed_over(report, tmp_path):
+    tail = (
+        '\n{"step": 4, "tok\n'
+        + "\0" * 3_000_000
+        + '\n{"step": 5, "tokens": 500, "step_s": 1, "loss": 0.125}\n'
+    )
+    texts = report(_run_folder(tmp_path / "run", tail=tail)).texts
+    assert {"0.1250", "run: damaged lines of metrics.jsonl left out: 2 (first: line 5)"} <= set(texts)
+
+
+def test_a_failed_run_says_why(report, tmp_path):
+    (_run_folder(tmp_path / "run") / "summary.json").write_text(
+        '{"status": "failed", "error": "It diverged."}'
+    )
+    assert {"failed", "run failed. It diverged.", "0.3333"} <= set(report(tmp_path / "run").texts)
+
+
+@pytest.mark.long
+def test_a_long_run_is_read_in_flat_memory(tmp_path):
+    folder = _run_folder(tmp_path / "run", steps=8 * MOST_MEANS)
+    with little_memory(2 << 20):
+        run = read_inputs([str(folder)])["run"]
+    points = run.points("step", "loss")
+    assert [step for step, _ in points] == [8 * n + 4.5 for n in range(MOST_MEANS)]
+    assert points[0][1] == pytest.approx(sum(1 / n for n in range(1, 9)) / 8)
+    assert run.last["loss"] == 1 / (8 * MOST_MEANS) and run.last["seconds"] == 4 * MOST_MEANS
 
 
 def test_like_names_are_told_apart(tmp_path):
