@@ -60,5 +60,5 @@ clean:
 	rm -rf .venv .venv-*
 
 include cuda.mk
--include gpu.mk
+include gpu.mk
 -include cluster.mk

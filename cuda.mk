@@ -10,7 +10,7 @@ CUDA_SET_cudnn-oldest := nvidia-cudnn-cu13==9.19.0.56
 
 CUDA_PYTEST = CUDA_HOST_PACKAGES=$(CURDIR)/$(CUDA_PACKAGES) OPENBLAS_NUM_THREADS=1 $(PY) -m pytest
 
-.PHONY: test-cuda-host test-cudnn-host gpu-check
+.PHONY: test-cuda-host test-cudnn-host
 
 test-cuda-host: $(CUDA_PACKAGES)/13/.installed $(CUDA_PACKAGES)/12/.installed
 	$(CUDA_PYTEST) tests/cuda_host --ignore tests/cuda_host/test_cudnn_library.py $(FLAGS)
@@ -18,10 +18,6 @@ test-cuda-host: $(CUDA_PACKAGES)/13/.installed $(CUDA_PACKAGES)/12/.installed
 # Apart, because cuDNN is a large download.
 test-cudnn-host: $(CUDA_PACKAGES)/13/.installed $(CUDA_PACKAGES)/cudnn/.installed $(CUDA_PACKAGES)/cudnn-oldest/.installed
 	$(CUDA_PYTEST) tests/cuda_host/test_cudnn_library.py $(FLAGS)
-
-# Installs nothing. PATH puts .venv first, where there is one.
-gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check $(FLAGS)
 
 $(CUDA_PACKAGES)/%/.installed: cuda.mk | $(TEST_ENV)
 	rm -rf $(@D)

@@ -22,7 +22,7 @@ MARKS = {
     "plan": r"hpcopt\.(training\.planning\.plan_run|.*\.write_plan)$",
     "training": r"hpcopt\.engine\..*\.step$",
     "evaluating": r"hpcopt\.engine\..*\.evaluate$",
-    "exchange": r"hpcopt\.strategy\..*\.(reduce_gradients|after_update|meet)$",
+    "exchange": r"hpcopt\.(strategy\..*\.(after_update|meet)|optim\.gradient_sum\..*\.finish)$",
     "saving": r"hpcopt\.(training|store)\..*\._?save$",
     "ending": r"hpcopt\.training\..*\.summarise$",
 }

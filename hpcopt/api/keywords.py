@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from hpcopt.config.option import Layered, Origin
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.errors import InputError
-from hpcopt.layout.rules import check_settings
 
 OF_A_GROUP = frozenset(
     {
@@ -53,19 +53,25 @@ def _typed(name: str, value: Any) -> Any:
     return kind(value)
 
 
+def restored(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """With these values, and nothing counted as given."""
+    earlier = {name: entry.value for name, entry in settings.entries.items()}
+    return Settings(facts=settings.facts).layered(Origin.DEFAULT, earlier | dict(values))
+
+
 def changed(settings: Settings, changes: Mapping[str, Any], allowed: Collection[str]) -> Settings:
     """Only the changes can be refused as ignored: an earlier setting may lie idle for a while."""
     for name in changes:
         if name not in allowed:
             raise InputError(f"{name!r} cannot be set here. Use some of {', '.join(sorted(allowed))}.")
     values = {name: _typed(name, value) for name, value in changes.items()}
-    settings = replace(settings, **values, given=frozenset(values))
+    settings = restored(settings, {}).layered(Origin.FLAG, values)
     try:
         check_settings(settings)
     except InputError as error:
-        raise InputError(without_flags(str(error))) from None
+        raise InputError(without_flags(error.cause), without_flags(error.remedy)) from None
     return settings
 
 
-def as_keywords(settings: Settings, names: Collection[str]) -> dict[str, Any]:
+def as_keywords(settings: Layered, names: Collection[str]) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in sorted(names)}

@@ -1,6 +1,5 @@
 """Sets one rank up as a whole replica, the way that the engine does for the trainer."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,7 @@ from hpcopt.layout.buffers import DType
 from hpcopt.layout.spans import Span, chunk_elements, cut
 from hpcopt.optim.local import Trained, moment_names
 from hpcopt.strategy.base import Member
-from hpcopt.strategy.choice import declare_strategy, flat_names
-from hpcopt.strategy.periodic import declare_overlap
+from hpcopt.strategy.choice import strategy_of
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
 
@@ -66,8 +64,8 @@ def _transport(backend: Any, world: Group, over_nccl: bool, chunk_bytes: int) ->
 def make_member(parameters: Parameters, settings: Settings, caller: Group) -> Member:
     """Collective. It works on a duplicate of `caller`, and its `arrays` also hold every flat, by name."""
     backend, size, dtype = _backend(parameters), parameters.size, parameters.dtype
-    chunk = min(chunk_elements(), size)
-    over_nccl = _route(backend, settings, caller).kind == "nccl" and settings.strategy != "async"
+    chunk, kind = min(chunk_elements(), size), strategy_of(settings)
+    over_nccl = _route(backend, settings, caller).kind == "nccl" and not kind.one_sided
     world = Group(caller.comm.Dup())
     transport = _transport(backend, world, over_nccl, chunk * dtype.itemsize)
 
@@ -75,16 +73,14 @@ def make_member(parameters: Parameters, settings: Settings, caller: Group) -> Me
         return (backend.allocate_host if host else backend.allocate)(count * kind.itemsize).view(kind)
 
     # Either momentum may be switched on later.
-    widest = replace(settings, momentum=0.5, outer_momentum=0.5, device=backend.name)  # type: ignore[arg-type]
-    moments = moment_names(widest)
-    arrays = {name: zeros(size) for name in (WEIGHTS, GRADIENTS, *moments, *flat_names(widest))}
+    widest = settings.restating(momentum=0.5, outer_momentum=0.5, device=backend.name)
+    moments, kept = moment_names(widest), (spec.name for spec in kind.state(widest) if spec.place != "mpi")
+    arrays = {name: zeros(size) for name in (WEIGHTS, GRADIENTS, *moments, *kept)}
     flats = {name: ResidentFlat(array) for name, array in arrays.items()}
-    for buffer in declare_strategy(widest, size, chunk, world.size) + declare_overlap(
-        widest, chunk, world.size
-    ):
+    for buffer in kind.buffers(widest, size, chunk, world.size):
         if buffer.place != "mpi":
-            kind = np.promote_types(buffer.dtype, dtype)
-            arrays[buffer.name] = zeros(buffer.shape[0], kind, host=buffer.place == "host")
+            wide = np.promote_types(buffer.dtype, dtype)
+            arrays[buffer.name] = zeros(buffer.shape[0], wide, host=buffer.place == "host")
     buckets = list(cut([Span(0, size)], chunk))
     return Member(
         settings=settings,

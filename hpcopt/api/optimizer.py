@@ -13,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.api.arrays import Parameters, listed
-from hpcopt.api.keywords import AT_THE_START, FIXED, OF_A_GROUP, OF_ALL, as_keywords, changed, without_flags
+from hpcopt.api.keywords import (
+    AT_THE_START,
+    FIXED,
+    OF_A_GROUP,
+    OF_ALL,
+    as_keywords,
+    changed,
+    restored,
+    without_flags,
+)
 from hpcopt.api.member import GRADIENTS, WEIGHTS, make_member
 from hpcopt.backend.flat import ResidentFlat
 from hpcopt.backend.ops import Array
@@ -21,11 +30,10 @@ from hpcopt.comm.group import Group
 from hpcopt.comm.mpi import mpi
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
-from hpcopt.layout.defaults import with_strategy
 from hpcopt.layout.spans import Span, cut, merge
+from hpcopt.optim.gradient_sum import GradientSum
 from hpcopt.optim.local import LocalOptimizer, clip_factor
-from hpcopt.strategy.advice import warnings_at_start
-from hpcopt.strategy.choice import make_strategy
+from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 
 _STATE_VERSION = 1
 _CENTRE, _DETAILS = "centre", "details"
@@ -66,15 +74,16 @@ class Optimizer:
             groups = _split_groups(parameters)
             self._parameters = Parameters([array for arrays, _ in groups for array in arrays])
             given = changed(
-                Settings(max_grad_norm=0.0), {"learning_rate": learning_rate, **settings}, AT_THE_START
+                Settings.of(max_grad_norm=0.0), {"learning_rate": learning_rate, **settings}, AT_THE_START
             )
-            common = with_strategy(given, caller.size)
+            self._settings = common = with_strategy_defaults(given, caller.size)
             own = [changed(common, values, OF_A_GROUP) for _, values in groups]
         self._layout = [[list(array.shape) for array in arrays] for arrays, _ in groups]
         self._check_ranks_agree(caller, common, own)
         self._member = member = make_member(self._parameters, common, caller)
         self._weights, self._gradients = member.arrays[WEIGHTS], member.arrays[GRADIENTS]
         spans = iter(self._parameters.spans)
+        self._own_settings = own
         self._groups = [
             self._local_optimizer(group_settings, [next(spans) for _ in arrays])
             for group_settings, (arrays, _) in zip(own, groups, strict=True)
@@ -83,10 +92,13 @@ class Optimizer:
             self._parameters.read(self._weights)
         member.transport.all_reduce(self._weights)
         self._parameters.write(self._weights)
-        self._strategy = make_strategy(member)
+        self._strategy = strategy_of(common)(member)
+        self._sum = GradientSum(
+            member.state, member.buckets, member.transport if self._strategy.lockstep else None
+        )
         self._strategy.start(0, fresh_centre=True)
         self._steps, self._closed = 0, False
-        for text in warnings_at_start(common, caller.size) if caller.rank == 0 else ():
+        for text in self._strategy.warnings(common, caller.size) if caller.rank == 0 else ():
             warnings.warn(without_flags(text), stacklevel=2)
 
     def _check_ranks_agree(self, ranks: Group, settings: Settings, groups: list[Settings]) -> None:
@@ -95,7 +107,7 @@ class Optimizer:
         mine |= as_keywords(settings, AT_THE_START - OF_A_GROUP)
         # Under the other strategies, replicas may differ in their local settings.
         for name in sorted(OF_A_GROUP):
-            mine[name] = [getattr(group, name) for group in groups if settings.strategy == "sync"]
+            mine[name] = [getattr(group, name) for group in groups if strategy_of(settings).lockstep]
         first = ranks.bcast(mine)
         with ranks.agreed():
             for name in (name for name in mine if mine[name] != first[name]):
@@ -129,14 +141,14 @@ class Optimizer:
         self._take_parameters()
         self._parameters.read_gradients(gradients, self._gradients)
         strategy, member = self._strategy, self._strategy.member
-        strategy.reduce_gradients(lambda: None)
+        self._sum.finish(member.share_copies)
         scale = 1 / member.peers.size if strategy.lockstep else 1.0
         squares = self._parameters.xp.zeros(1)
         for bucket in member.buckets:
             member.backend.ops.sum_squares(self._gradients[bucket.slice], squares)
         norm = math.sqrt(member.backend.to_host(squares)[0]) * scale
         if math.isfinite(norm):
-            scale *= clip_factor(norm, member.settings.max_grad_norm)
+            scale *= clip_factor(norm, self._settings.max_grad_norm)
             for group in self._groups:
                 group.step(group.settings.learning_rate, scale, strategy.pull)
         figures = {"grad_norm": norm, "skipped": not math.isfinite(norm)} | strategy.after_update()
@@ -147,26 +159,27 @@ class Optimizer:
         self._parameters.write(self._weights)
         return figures
 
-    def _group(self, number: int) -> LocalOptimizer:
+    def _group(self, number: int) -> Settings:
         if not isinstance(number, Integral) or number not in range(len(self._groups)):
             raise InputError(f"There is no group {number!r}. They count from 0 to {len(self._groups) - 1}.")
-        return self._groups[number]
+        return self._own_settings[number]
 
     def settings(self, group: int = 0) -> dict[str, Any]:
         """The settings now in force, with this group's own."""
-        common = as_keywords(self._strategy.member.settings, OF_ALL)
-        return common | as_keywords(self._group(group).settings, OF_A_GROUP)
+        return as_keywords(self._settings, OF_ALL) | as_keywords(self._group(group), OF_A_GROUP)
 
     def configure(self, *, group: int | None = None, **changes: Any) -> None:
         """Changes settings from the next step on, for all groups or for one. If it fails, nothing changes."""
         if group is not None:
-            self._group(group).settings = changed(self._group(group).settings, changes, OF_A_GROUP)
+            self._own_settings[group] = changed(self._group(group), changes, OF_A_GROUP)
+            self._apply(self._settings, self._own_settings)
             return
-        common = changed(self._strategy.member.settings, changes, OF_ALL - FIXED)
+        common = changed(self._settings, changes, OF_ALL - FIXED)
         local = {name: value for name, value in changes.items() if name in OF_A_GROUP}
-        self._apply(common, [changed(each.settings, local, OF_A_GROUP) for each in self._groups])
+        self._apply(common, [changed(each, local, OF_A_GROUP) for each in self._own_settings])
 
     def _apply(self, common: Settings, own: list[Settings]) -> None:
+        self._settings, self._own_settings = common, own
         self._strategy.member = replace(self._member, settings=common)
         for group, settings in zip(self._groups, own, strict=True):
             group.settings = settings
@@ -211,7 +224,7 @@ class Optimizer:
             "shapes": self._layout,
             "steps": self._steps,
             "updates": self._groups[0].count,
-            "settings": as_keywords(self._strategy.member.settings, OF_ALL),
+            "settings": as_keywords(self._settings, OF_ALL),
             "groups": [as_keywords(group.settings, OF_A_GROUP) for group in self._groups],
             "statistics": self._strategy.totals(),
         }
@@ -241,17 +254,17 @@ class Optimizer:
         member, strategy = self._member, self._strategy
         with member.world.agreed():
             details, arrays = self._read_state(state)
-        if member.settings.strategy != "async" and len(set(member.world.allgather(details["steps"]))) > 1:
+        if not strategy.one_sided and len(set(member.world.allgather(details["steps"]))) > 1:
             raise InputError("The ranks' states are from different steps. Load those of one state_dict call.")
-        if member.settings.strategy == "sync" and len(set(member.world.allgather(_digest(arrays)))) > 1:
+        if strategy.lockstep and len(set(member.world.allgather(_digest(arrays)))) > 1:
             raise InputError("The ranks' states differ, and sync needs them equal. Load the same on all.")
         for name, array in self._saved_arrays().items():
             member.backend.upload(arrays[name], array).wait()
         if strategy.centre:
             centre = ResidentFlat(member.backend.to_device(arrays[_CENTRE]))
             member.copy(centre, strategy.centre, strategy.centre_share)
-        common = replace(member.settings, **details["settings"])
-        self._apply(common, [replace(common, **values) for values in details["groups"]])
+        common = restored(self._settings, details["settings"])
+        self._apply(common, [restored(common, values) for values in details["groups"]])
         for group in self._groups:
             group.count = details["updates"]
         self._steps = details["steps"]

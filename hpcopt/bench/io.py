@@ -41,8 +41,8 @@ def measure_io(rig: Rig, workload: Workload) -> None:
 
 
 def _measure(rig: Rig, session: Session, workload: Workload) -> None:
-    world, engine, state = rig.world, session.engine, session.resumed
-    assert state
+    assert session.resumed
+    world, engine, state = rig.world, session.engine, session.resumed.state
     first, path = checkpoint_path(session.path, 1), workload.folder / "checkpoint.h5"
     plain = workload.folder / f"plain-{world.rank}"
     nbytes = snapshot.checkpoint_bytes(session.job)
@@ -61,7 +61,7 @@ def _measure(rig: Rig, session: Session, workload: Workload) -> None:
             _write_plainly(plain, block, share(nbytes, world.size, world.rank).size)
 
     def restore() -> None:
-        with world.agreed(), closing(Checkpoint(path)) as checkpoint:
+        with closing(Checkpoint(path)) as checkpoint:
             snapshot.restore(engine, checkpoint)
 
     for _ in range(rig.options.iters or _SAMPLES):

@@ -22,11 +22,11 @@ from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare, workload_of
 from hpcopt.engine.device import open_device, start_backend
 from hpcopt.engine.memory import Memory
+from hpcopt.engine.sizing import make_job
 from hpcopt.engine.transports import connect
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import FP32, DType, format_bytes
-from hpcopt.layout.defaults import make_job
 from hpcopt.layout.job import Part
 from hpcopt.store.bench_file import Benchmark, Figure, Machine
 from hpcopt.training.summary import versions

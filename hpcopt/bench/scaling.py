@@ -20,6 +20,8 @@ from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.gpus import dense_peak
 from hpcopt.store.bench_file import Figure, Label, Machine
 from hpcopt.store.run_folder import METRICS
+from hpcopt.strategy.choice import STRATEGIES
+from hpcopt.strategy.periodic import Periodic
 
 MOST_STRONG_SEQUENCES = 64
 """One rank must get through strong scaling's whole batch."""
@@ -60,7 +62,7 @@ def trials(spec: ModelSpec, nodes: list[int], strong_sequences: int) -> Iterator
             pp = max(stages for stages in range(1, min(spec.layers, 4) + 1) if ranks % stages == 0)
             found = [on(), on(tp=tp), on(pp=pp)]
             if scaling == "weak" and ranks > 1:
-                found += [on(zero=True), *(on(strategy=name) for name in ("easgd", "diloco", "async"))]
+                found += [on(zero=True), *(on(strategy=name) for name in STRATEGIES)]
             yield from ((scaling, trial) for trial in dict.fromkeys(found) if trial.dp <= trial.sequences)
 
 
@@ -124,7 +126,7 @@ def _run(rig: Rig, workload: Workload, trial: Trial, folder: Path, group: Group)
     values |= {"max_steps": 1 + rig.options.steps, "global_batch_size": trial.sequences}
     values |= {"tp": trial.tp, "pp": trial.pp, "zero": trial.zero, "strategy": trial.strategy}
     values["micro_batch_size"] = 1 if trial.pp > 1 else SEQUENCES
-    if trial.strategy in ("easgd", "diloco"):
+    if issubclass(STRATEGIES[trial.strategy], Periodic):
         values["sync_every"] = _period(rig)
     before = _best_matmul(rig, group)
     train_until(1 + rig.options.steps, values, group)
@@ -136,8 +138,8 @@ def _is_right(trial: Trial, done: dict[Trial, Steps], precision: str) -> bool:
     """Under sync the layout never changes the losses; the other strategies at least start from the same one."""
     losses = [step["loss"] for step in done[trial]]
     first = next(steps for other, steps in done.items() if other.sequences == trial.sequences)
-    exact = precision == "fp32" and trial.strategy != "async"
-    compared = zip(losses, first if trial.strategy == "sync" else first[:1], strict=False)
+    exact = precision == "fp32" and not STRATEGIES[trial.strategy].one_sided
+    compared = zip(losses, first if STRATEGIES[trial.strategy].lockstep else first[:1], strict=False)
     return None not in losses and all(
         math.isclose(loss, step["loss"], rel_tol=1e-4 if exact else 2e-2) for loss, step in compared
     )

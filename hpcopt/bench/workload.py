@@ -17,7 +17,8 @@ from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.store.hf.source import find_model
-from hpcopt.training.loop import train
+from hpcopt.system.paths import user_path
+from hpcopt.training.run import train
 
 _ROWS = 64
 
@@ -41,7 +42,7 @@ def train_until(step: int, values: dict[str, Any], group: Group) -> None:
 
 def _make_folder(parent: str) -> Path:
     try:
-        return Path(tempfile.mkdtemp(prefix="hpcopt-bench-", dir=Path(parent).expanduser())).absolute()
+        return Path(tempfile.mkdtemp(prefix="hpcopt-bench-", dir=user_path(parent))).absolute()
     except OSError as error:
         raise InputError(
             f"Cannot write to --dir {parent}: {error.strerror}. Name a folder that every node may write to."

@@ -13,9 +13,9 @@ from hpcopt.bench.expect import Limit, parse_bytes, read_limits
 from hpcopt.bench.options import TESTS, Options
 from hpcopt.cli.flags import suggestion
 from hpcopt.cli.under_mpi import ending_together
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import Settings, flag
 from hpcopt.errors import EXIT_DONE, EXIT_FAILURE, InputError
-from hpcopt.layout.rules import check_settings
 from hpcopt.store.bench_file import KIND, Benchmark, as_json, read_benchmark, write_benchmark
 from hpcopt.store.bench_tables import describe_machine, tables
 from hpcopt.store.text_file import check_output

@@ -4,7 +4,6 @@ import argparse
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from hpcopt.cli.under_mpi import ending_together
@@ -13,6 +12,7 @@ from hpcopt.cluster.finding import Finding
 from hpcopt.errors import EXIT_DONE, EXIT_FAILURE
 from hpcopt.hdf5.writer import route
 from hpcopt.system.console import Display
+from hpcopt.system.paths import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     findings: list[Finding] = []
     with ending_together() as world:
         say = Display(loud=world.rank == 0 and not args.json).say
-        doctor = Doctor(world, Path(args.dir).expanduser().absolute())
+        doctor = Doctor(world, user_path(args.dir).absolute())
         say("\n".join([*_table(doctor.ranks), ""]))
         for finding in doctor.findings():
             findings.append(finding)

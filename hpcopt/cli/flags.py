@@ -12,11 +12,10 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from hpcopt.config.option import Origin
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 
-_NUMBER_OR_WORD = ("save_every", "mixing_ratio", "time_limit", "hang_timeout")
-_PATHS = ("model", "data", "eval_data", "chat_template", "offload_dir", "output_dir", "resume", "plan")
 _ELSEWHERE = {"--lr": "--learning-rate", "--batch-size": "--global-batch-size", "--steps": "--max-steps"}
 """What other trainers call our flags."""
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -47,7 +46,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Collection[str] | None 
             continue
         if option.group not in groups:
             groups[option.group] = parser.add_argument_group(option.group)
-        default = option.default_text or getattr(Settings, name)
+        default = option.default_text or option.default
         shown = "" if default is None or default is False else f" (default: {default})"
         details = _details(name) | {
             "default": argparse.SUPPRESS,
@@ -70,14 +69,20 @@ def _details(name: str) -> dict[str, Any]:
 
 def read_settings(args: argparse.Namespace, unexpanded: Collection[str] = ()) -> Settings:
     """`unexpanded` names the run file's paths whose variables only the job will have."""
-    values = _read_run_file(Path(args.config), unexpanded) if args.config else {}
-    values |= {name: value for name, value in vars(args).items() if name in OPTIONS}
-    for name, value in values.items():
-        if value == "" or (isinstance(value, list) and "" in value):
+    settings = Settings()
+    for origin, values in (
+        (Origin.FLAG, {name: value for name, value in vars(args).items() if name in OPTIONS}),
+        (Origin.RUN_FILE, _read_run_file(Path(args.config), unexpanded) if args.config else {}),
+    ):
+        settings = settings.layered(
+            origin, {n: tuple(v) if isinstance(v, list) else v for n, v in values.items()}
+        )
+    for name, value in settings.values(settings.given).items():
+        if value == "" or (isinstance(value, tuple) and "" in value):
             raise InputError(
-                f"{flag(name)} is empty; is a shell variable unset? Give it a value, or drop it."
+                f"{flag(name)} is empty; is a shell variable unset?", "Give it a value, or drop it."
             )
-    return Settings.of(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+    return settings
 
 
 def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
             raise InputError(
                 f"{path}: the value of {key} is too large.", "See --help for what it takes."
             ) from None
-        values[name] = _expanded(value, place) if name in _PATHS and name not in unexpanded else value
+        values[name] = _expanded(value, place) if OPTIONS[name].path and name not in unexpanded else value
     return values
 
 
@@ -138,9 +143,9 @@ def _typed(name: str, value: Any, place: str) -> Any:
     else:
         if isinstance(value, bool) and OPTIONS[name].bare is not None:
             value = OPTIONS[name].bare if value else 0
-        elif type(value) in (int, float) and (kind is float or name in _NUMBER_OR_WORD):
+        elif type(value) in (int, float) and (kind is float or OPTIONS[name].numeric):
             value = kind(value)
-        elif isinstance(value, datetime.time) and name in ("time_limit", "hang_timeout"):
+        elif isinstance(value, datetime.time) and "TIME" in (OPTIONS[name].metavar or ""):
             value = value.isoformat()
         elif name == "lora_targets" and isinstance(value, list):
             value = ",".join(map(str, value))

@@ -2,10 +2,10 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from hpcopt.errors import EXIT_DONE
 from hpcopt.store.inspection import describe, inspect
+from hpcopt.system.paths import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = inspect(Path(args.file).expanduser())
+    facts = inspect(user_path(args.file))
     print(json.dumps(facts, indent=2) if args.json else "\n".join(describe(facts)), flush=True)
     return EXIT_DONE

@@ -8,18 +8,19 @@ from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, read_hardware, with_device
+from hpcopt.config.option import Origin
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.config.units import read_count, read_rate
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.token_file import is_hdf5
+from hpcopt.engine.sizing import with_length
 from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import typical_config
-from hpcopt.layout.defaults import with_length
 from hpcopt.layout.job import Job
-from hpcopt.layout.rules import check_settings
 from hpcopt.plan.answer import answer, compare, cost
-from hpcopt.plan.command import command_line, with_absolute_paths, with_plan
+from hpcopt.plan.command import command_line, with_absolute_paths, with_plan_file
 from hpcopt.plan.rates import GIVEN, calibrated, default_rates, network
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
@@ -27,7 +28,6 @@ from hpcopt.store.bench_file import calibration, read_benchmark
 from hpcopt.store.hf.source import ModelSource, find_model
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
-from hpcopt.training.resume import check_times
 
 _PLACEHOLDER = "MODEL"
 
@@ -61,7 +61,7 @@ def _find_source(args: argparse.Namespace, settings: Settings) -> ModelSource:
 def _question(args: argparse.Namespace, settings: Settings, source: ModelSource) -> Question:
     measured = None if args.calibration is None else calibration(read_benchmark(Path(args.calibration)))
     hardware = read_hardware(args, settings, measured)
-    settings = with_device(replace(settings, model=source.name), hardware)
+    settings = with_device(settings.restating(model=source.name), hardware)
     rates = default_rates(hardware, settings)
     if measured:
         rates = calibrated(rates, measured, hardware, settings)
@@ -78,7 +78,7 @@ def _steps(job: Job, tokens: int | None) -> int | None:
             -(-tokens // (settings.global_batch_size * settings.seq_len)), settings.max_steps or tokens
         )
     if len(settings.data) == 1 and (path := Path(settings.data[0])).is_file() and is_hdf5(path):
-        whole = replace(settings, val_split=0.0, eval_data=()) if settings.eval_data else settings
+        whole = settings.restating(val_split=0.0, eval_data=()) if settings.eval_data else settings
         with closing(open_corpus(whole, job.spec.vocab, path)) as corpus:
             return with_length(settings, len(corpus.train))[0].max_steps
     if settings.epochs is None and not settings.data and settings.model == TINY:
@@ -118,11 +118,10 @@ def _check_output(path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = with_plan(read_settings(args))
+    settings = with_plan_file(read_settings(args))
     if args.compare:
-        settings = settings.with_defaults(method="auto")
+        settings = settings.layered(Origin.DEFAULT, {"method": "auto"})
     check_settings(settings)
-    check_times(settings)
     tokens = None if args.tokens is None else read_count(args.tokens, "--tokens")
     if args.output is not None:
         _check_output(Path(args.output))
@@ -131,8 +130,7 @@ def run(args: argparse.Namespace) -> int:
     job, figures = answer(question)
     figures |= {"estimate": args.parameters is not None} | cost(figures, _steps(job, tokens))
     if tokens and figures["fits"]:
-        length = {"max_steps": figures["steps"], "given": job.settings.given | {"max_steps"}}
-        job = replace(job, settings=replace(job.settings, **length))
+        job = replace(job, settings=job.settings.layered(Origin.FLAG, {"max_steps": figures["steps"]}))
         figures["command"] = command_line(job, question.hardware)
     figures["advice"] += _lacking(source, settings) if figures["fits"] else []
     if args.compare:

@@ -100,10 +100,8 @@ def read_hardware(args: argparse.Namespace, settings: Settings, measured: Calibr
 
 def with_device(settings: Settings, hardware: Hardware) -> Settings:
     """Decides what `train` would decide on that hardware."""
-    settings = replace(settings, device=hardware.device)
+    settings = settings.restating(device=hardware.device)
     if hardware.device == "cuda":
-        return settings.with_defaults(
-            precision="fp32" if hardware.gpu and not hardware.gpu.has_bf16 else "bf16"
-        )
+        return settings.knowing(bf16_gpu=not hardware.gpu or hardware.gpu.has_bf16)
     cores = usable_cores()
-    return settings.with_defaults(threads=thread_share(cores, [cores] * hardware.ranks_per_node))
+    return settings.knowing(cores=thread_share(cores, [cores] * hardware.ranks_per_node))

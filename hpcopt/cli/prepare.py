@@ -6,13 +6,12 @@ from contextlib import closing
 from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.data.corpus import open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.show import show_rows
 from hpcopt.errors import EXIT_DONE, InputError
-from hpcopt.layout.defaults import make_job
-from hpcopt.layout.rules import check_settings
 from hpcopt.store.hf.source import find_model
 from hpcopt.system.console import progress_bar
 from hpcopt.system.paths import user_path
@@ -51,12 +50,11 @@ def run(args: argparse.Namespace) -> int:
 def _prepare_and_print(settings: Settings, output: Path, rows: int) -> Path:
     source = find_model(settings.model)
     tokenizer, existed = tokenizer_for(source, settings), output.exists()
-    # A run file may hold a layout for many ranks, so the default length comes from the model alone.
-    default = make_job(source.spec, Settings.of(model=settings.model, device="cpu"), 1).settings.seq_len
+    settings = settings.knowing(max_positions=source.spec.max_positions)
     with progress_bar("Tokenising") as progress:
         path = prepare(settings, tokenizer, output, progress)
     try:
-        with closing(open_corpus(settings.with_defaults(seq_len=default), source.spec.vocab, path)) as corpus:
+        with closing(open_corpus(settings, source.spec.vocab, path)) as corpus:
             print(*corpus.describe(), sep="\n")
     except InputError:
         if not existed:

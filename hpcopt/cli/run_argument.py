@@ -19,4 +19,4 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 def only(settings: Settings, names: Set[str]) -> Settings:
     """A run file also holds the optimizer and the layout of training, which do not apply here."""
-    return Settings.of(**{name: getattr(settings, name) for name in settings.given & names})
+    return settings.without(*settings.given - names)

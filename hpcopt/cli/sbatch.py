@@ -8,11 +8,12 @@ from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cluster.submission import Request, prepare_script
-from hpcopt.config.durations import read_seconds
 from hpcopt.config.settings import OPTIONS, flag
+from hpcopt.config.units import read_seconds
 from hpcopt.data.token_file import is_hdf5
 from hpcopt.errors import EXIT_DONE, InputError
-from hpcopt.plan.command import with_plan
+from hpcopt.plan.command import with_plan_file
+from hpcopt.system.paths import user_path
 
 _COUNTS = ("nodes", "gpus_per_node", "ranks_per_node", "cpus_per_task")
 _PASSED_ON = ("account", "partition", "qos")
@@ -114,11 +115,11 @@ def _write(path: Path, script: str) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _take_file(args)
-    settings = with_plan(read_settings(args, unexpanded=["offload_dir"]))
+    settings = with_plan_file(read_settings(args, unexpanded=["offload_dir"]))
     _check_flags(args)
     script = prepare_script(_request(args), settings, lambda text: _note(f"warning: {text}"))
     if args.output:
-        _write(Path(args.output).expanduser(), script)
+        _write(user_path(args.output), script)
     else:
         print(script, end="", flush=True)
     return EXIT_DONE

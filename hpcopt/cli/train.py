@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
     try:
         with signals.from_the_start(), ending_together() as world:
-            from hpcopt.training.loop import train
+            from hpcopt.training.run import train
 
             summary = train(world.once(lambda: read_settings(args)), world, started=started)
     finally:

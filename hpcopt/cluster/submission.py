@@ -7,26 +7,26 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from hpcopt.cluster.batch_script import Allocation, BatchJob, render
 from hpcopt.cluster.site_mpi import choose_plugin
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data.columns import Columns
 from hpcopt.data.examples import Tally
 from hpcopt.data.reader import Reader
 from hpcopt.data.sources import find_files
 from hpcopt.data.token_file import is_hdf5
+from hpcopt.engine.sizing import make_job
 from hpcopt.errors import InputError
 from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
-from hpcopt.layout.defaults import make_job
-from hpcopt.layout.rules import check_settings
 from hpcopt.plan.command import flag_words
 from hpcopt.store.hf.source import find_model
 from hpcopt.store.plan_file import StoredPlan, read_plan
 from hpcopt.store.run_folder import holds_run
-from hpcopt.training.resume import check_times
+from hpcopt.system.paths import user_path
 from hpcopt.training.session import tokenizer_for
 
 _CPUS_BESIDE_A_GPU = 4
@@ -100,7 +100,6 @@ def _allocation(request: Request, settings: Settings, plan: StoredPlan | None) -
 
 def _check_settings(settings: Settings) -> None:
     check_settings(settings)
-    check_times(settings)
     if settings.resume not in (None, "auto") or settings.stop_after:
         raise InputError(
             "A batch script goes on from the newest checkpoint in --output-dir until the run ends.",
@@ -112,7 +111,7 @@ def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> 
     """What would fail in the job's first second fails now, and not after hours in the queue."""
     source = find_model(settings.model)
     # Which device the job finds changes no refusal.
-    make_job(source.spec, replace(settings, device="cpu"), allocation.nodes * allocation.ranks_per_node)
+    make_job(source.spec, settings.restating(device="cpu"), allocation.nodes * allocation.ranks_per_node)
     for names in (settings.data, settings.eval_data):
         files = [file for file in find_files(names, Tally())[:1] if not is_hdf5(file)]
         next(iter(Reader(files, Columns(settings), Tally())), None)
@@ -146,7 +145,7 @@ def _folder_and_copy(
 ) -> tuple[Path, Path | None]:
     """The run folder, and where the job's copy of the plan goes. runs/NAME stays with the first plan to get it."""
     chosen = "output_dir" in settings.given
-    folder = Path(settings.output_dir).expanduser() if chosen else _RUNS / name
+    folder = user_path(settings.output_dir) if chosen else _RUNS / name
     if plan is None:
         return folder, None
     first, own = _PLAN_COPIES / f"{name}.h5", _PLAN_COPIES / f"{name}-{_digest(plan)}.h5"
@@ -182,7 +181,7 @@ def _command(request: Request, settings: Settings, plan_copy: Path | None) -> li
 def prepare_script(request: Request, settings: Settings, warn: Warn) -> str:
     """The job gets a copy of the plan, so that planning again does not change it while it waits."""
     _check_settings(settings)
-    plan_file = Path(settings.plan).expanduser() if settings.plan else None
+    plan_file = user_path(settings.plan) if settings.plan else None
     plan = read_plan(plan_file) if plan_file else None
     origin = request.run_file or settings.plan
     name = re.sub(

@@ -1,12 +1,16 @@
-"""Every setting of a run. Each is a flag and a key of a run file."""
+"""Every setting of a run. Each is a flag and a key of a run file.
 
-import dataclasses
+A part of the program takes the one group that it needs. `Settings` is all groups together.
+"""
+
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, Self, TypeVar, cast
 
-from hpcopt.config.durations import seconds_of
+from hpcopt.config.option import Layered, Need, Option, Origin, Resume
+from hpcopt.config.units import read_seconds, seconds_of
 from hpcopt.errors import InputError
 
 T = TypeVar("T")
@@ -14,26 +18,7 @@ T = TypeVar("T")
 TINY = "tiny"
 """The built-in model."""
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-@dataclass(frozen=True)
-class Option:
-    """How a setting is documented and bounded."""
-
-    group: str
-    help: str
-    metavar: str | None = None
-    bounds: str | None = None
-    """An interval such as ``[0, 1)``."""
-    default_text: str | None = None
-    """Describes a default that depends on the model or the ranks."""
-    bare: Any = None
-    """The value of the flag when it is given without one."""
-
-
-def _setting(default: T, group: str, help: str, metavar: str | None = None, **rest: Any) -> T:
-    return dataclasses.field(default=default, metadata={"option": Option(group, help, metavar, **rest)})
-
+BUILT_IN_STEPS = 300
 
 COUNT = "[1, inf)"
 BATCH = "[1, 16777216]"
@@ -42,176 +27,71 @@ POSITIVE = "(0, inf)"
 FRACTION = "[0, 1)"
 WEIGHT = "(0, 1]"
 
+OPTIONS: dict[str, Option] = {}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def option(default: T | Callable[["Settings"], Any], help: str, metavar: str | None = None, **rest: Any) -> T:
+    return cast(T, Option(default, help, metavar, **rest))
+
+
+class _Group(Layered):
+    def __init_subclass__(cls, group: str = "", resume: Resume = Resume.FIXED) -> None:
+        for name, found in list(vars(cls).items()):
+            if isinstance(found, Option):
+                OPTIONS[name] = replace(found, name=name, group=group, resume=found.resume or resume)
+                setattr(cls, name, OPTIONS[name])
+
+
+def _only_with(name: str, *values: str) -> tuple[Need, ...]:
+    words = " or ".join(filter(None, (", ".join(values[:-1]), values[-1])))
+    return (Need(f"{flag(name)} {words}", lambda s: getattr(s, name) in values),)
+
+
+def _known(fact: int | None) -> int:
+    assert fact is not None, "this default needs the model and the ranks"
+    return fact
+
+
+def _micro_batch(s: "Settings") -> int:
+    sequences = -(-s.global_batch_size // s.replicas)
+    # A pipeline idles unless it has several micro-batches for each stage.
+    return max(1, min({"cpu": 2048, "cuda": 8192}[s.device] // s.seq_len, sequences // (2 * s.pp - 1)))
+
+
+def _learning_rate(s: "Settings") -> float:
+    full = 3e-4 if s.from_scratch else 2e-5
+    rate = 3e-3 if s.model == TINY else full if s.method == "full" else 2e-4
+    return rate * 50 if s.optimizer == "sgd" else rate
+
+
+_ADAPTERS = (Need("--method lora or qlora", lambda s: s.method != "full"),)
+_ADAMW, _SGD = _only_with("optimizer", "adamw"), _only_with("optimizer", "sgd")
+_MOMENTUM = (*_SGD, Need("a --momentum above 0", lambda s: s.momentum > 0 or not (s.dampening or s.nesterov)))
+_CENTRE = _only_with("strategy", "easgd", "async", "diloco")
+_EASGD, _ASYNC, _DILOCO = (_only_with("strategy", name) for name in ("easgd", "async", "diloco"))
+_SAVING = (Need("a --save-every above 0", lambda s: any(s.save_interval)),)
+
 
 # fmt: off
-@dataclass(frozen=True)
-class Settings:
-    """Values as the user gave them; `hpcopt.layout.defaults` fills in the ones that depend on others."""
-
-    model: str = _setting(
-        "tiny", "model", "a preset, a Hugging Face folder, a config.json or a hub id", "MODEL")
-    from_scratch: bool = _setting(False, "model", "start from random weights")
-    method: Literal["full", "lora", "qlora", "auto"] = _setting(
-        "full", "model", "which weights are trained; auto takes the first of the three that fits")
-    lora_rank: int = _setting(16, "model", "rank of the adapters", "N", bounds=COUNT)
-    lora_alpha: float = _setting(
-        4.0, "model", "adapters are scaled by alpha / rank", "X", bounds=POSITIVE, default_text="rank / 4")
-    lora_dropout: float = _setting(0.0, "model", "dropout on the adapters' input", "P", bounds=FRACTION)
-    lora_targets: str = _setting(
-        "q_proj,k_proj,v_proj,o_proj", "model", "projections that get adapters, or all-linear", "NAMES")
-
-    data: tuple[str, ...] = _setting(
-        (), "data", "files, folders or globs to train on", "PATH",
-        default_text="the sources of Python's standard library, for the tiny model")
-    eval_data: tuple[str, ...] = _setting((), "data", "held-out files, in place of --val-split", "PATH")
-    val_split: float = _setting(
-        0.02, "data", "share of --data that is held out; 0 is none", "FRACTION", bounds=FRACTION)
-    seq_len: int = _setting(
-        1024, "data", "tokens a sequence", "N", bounds="[2, inf)",
-        default_text="1024 or the model's limit; 128 for tiny")
-    no_pack: bool = _setting(False, "data", "one example a sequence")
-    text_column: str | None = _setting(None, "data", "the column that holds plain text", "NAME")
-    prompt_column: str | None = _setting(None, "data", "the column that holds prompts", "NAME")
-    completion_column: str | None = _setting(None, "data", "the column that holds answers", "NAME")
-    chat_template: str | None = _setting(
-        None, "data", "a Jinja file, a model whose template to use, or none", "FILE|MODEL")
-
-    max_steps: int | None = _setting(
-        None, "steps", "length of the run in optimizer steps", "N", bounds="[1, 1000000000]",
-        default_text="one epoch; 300 on the built-in text")
-    epochs: float | None = _setting(
-        None, "steps", "length of the run in passes over the data; with --max-steps the shorter counts", "X",
-        bounds="(0, 1000000]")
-    global_batch_size: int = _setting(
-        16, "steps", "sequences a step, over all replicas", "N", bounds=BATCH,
-        default_text="16, or one for each replica if that is more")
-    micro_batch_size: int = _setting(
-        1, "steps", "sequences that a replica holds at once", "N", bounds=BATCH,
-        default_text="about 2,048 tokens' worth; 8,192 on a GPU")
-    seed: int = _setting(0, "steps", "seeds weights, shuffles and dropout", "N", bounds="[0, 4294967296)")
-
-    optimizer: Literal["adamw", "sgd"] = _setting("adamw", "optimizer", "the local optimizer")
-    learning_rate: float = _setting(
-        2e-5, "optimizer", "the peak rate", "X", bounds=NOT_NEGATIVE,
-        default_text="AdamW: 2e-5, adapters 2e-4, from scratch 3e-4, tiny 3e-3; SGD: 50 times that")
-    lr_schedule: Literal["cosine", "linear", "constant"] = _setting(
-        "cosine", "optimizer", "how the rate falls to zero after the warm-up")
-    warmup_steps: int = _setting(
-        0, "optimizer", "steps over which the rate rises", "N", bounds=NOT_NEGATIVE,
-        default_text="5% of the run")
-    weight_decay: float = _setting(
-        0.01, "optimizer", "decay of matrices; 1-D tensors have none", "X", bounds=NOT_NEGATIVE,
-        default_text="0.01; 1e-4 for SGD")
-    max_grad_norm: float = _setting(
-        1.0, "optimizer", "clip the whole model's gradient to this norm; 0 is off", "X", bounds=NOT_NEGATIVE)
-    adam_beta1: float = _setting(
-        0.9, "optimizer", "decay of AdamW's first moment", "X", bounds=FRACTION,
-        default_text="0.9; 0.6 for several async replicas")
-    adam_beta2: float = _setting(0.999, "optimizer", "decay of AdamW's second moment", "X", bounds=FRACTION)
-    adam_eps: float = _setting(1e-8, "optimizer", "added to AdamW's denominator", "X", bounds=POSITIVE)
-    momentum: float = _setting(0.9, "optimizer", "SGD's momentum", "X", bounds=FRACTION)
-    dampening: float = _setting(0.0, "optimizer", "SGD's dampening", "X", bounds=FRACTION)
-    nesterov: bool = _setting(False, "optimizer", "SGD with Nesterov momentum")
-
-    tp: int = _setting(1, "layout", "ranks that split each layer", "N", bounds=COUNT)
-    pp: int = _setting(1, "layout", "pipeline stages; replicas = ranks / (tp x pp)", "N", bounds=COUNT)
-    tp_uneven: bool = _setting(False, "layout", "split whole KV groups unevenly where --tp does not divide")
-    sequence_parallel: bool = _setting(False, "layout", "split norms and residuals over the TP group")
-    zero: bool = _setting(False, "layout", "split optimizer state and master weights over the replicas")
-    recompute: int = _setting(
-        0, "layout", "keep the input of every Nth layer and recompute the rest; 0 is off, bare is 4",
-        "LAYERS", bounds=NOT_NEGATIVE, bare=4)
-    offload: Literal["none", "optimizer", "params"] = _setting(
-        "none", "layout", "keep state off the device; params includes gradients and optimizer state")
-    offload_dir: str | None = _setting(
-        None, "layout", "node-local folder for offloaded state", "DIR",
-        default_text="pinned memory on a GPU; the temporary folder on a CPU")
-    precision: Literal["fp32", "bf16", "fp16"] = _setting(
-        "fp32", "layout", "type of weights and activations", default_text="bf16 on a GPU that has it, else fp32")
-    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "layout", "where each rank computes")
-    transport: Literal["auto", "nccl", "mpi"] = _setting(
-        "auto", "layout", "what carries arrays between GPUs; auto is NCCL where it can serve")
-    threads: int = _setting(
-        1, "layout", "CPU threads a rank", "N", bounds=COUNT, default_text="the rank's share of its cores")
-    target_utilization: float = _setting(
-        0.85, "layout", "the share of memory that a plan may fill", "X", bounds="[0.5, 0.95]")
-    deterministic: bool = _setting(False, "layout", "use only GPU kernels that repeat bit for bit")
-
-    strategy: Literal["sync", "easgd", "async", "diloco"] = _setting("sync", "strategy", "how replicas agree")
-    sync_every: int = _setting(
-        1, "strategy", "local steps between exchanges", "N", bounds=COUNT,
-        default_text="easgd: 4, or 10 up to 2 replicas; its mean rule: 5 to 50; async: 1; diloco: 5")
-    easgd_rule: Literal["paper", "mean"] = _setting("paper", "strategy", "how EASGD moves replicas and centre")
-    easgd_beta: float = _setting(0.9, "strategy", "the paper rule's moving rate", "X", bounds=WEIGHT)
-    easgd_rho: float = _setting(
-        0.1, "strategy", "the mean rule's pull", "X", bounds=WEIGHT,
-        default_text="0.2 to 0.02 by the number of replicas")
-    max_staleness: int = _setting(
-        10, "strategy", "drop a push that is staler than this", "N", bounds=NOT_NEGATIVE,
-        default_text="the larger of 10 and twice the replicas")
-    staleness_penalty: float = _setting(
-        0.9, "strategy", "scales a push once for each unit of unexpected staleness", "X", bounds=WEIGHT)
-    expected_staleness: int = _setting(
-        0, "strategy", "staleness that is not penalised", "N", bounds=NOT_NEGATIVE,
-        default_text="replicas - 1")
-    push_weight: float = _setting(
-        1.0, "strategy", "scales every push", "X", bounds=POSITIVE, default_text="1 / replicas")
-    no_bounded_staleness: bool = _setting(False, "strategy", "never drop a push")
-    mixing_ratio: str | None = _setting(
-        None, "strategy", "a pull moves this share of the way to the centre, not all of it", "X|auto")
-    outer_learning_rate: float = _setting(
-        0.5, "strategy", "the rate of DiLoCo's outer Nesterov step", "X", bounds=POSITIVE)
-    outer_momentum: float = _setting(0.3, "strategy", "that step's momentum", "X", bounds=FRACTION)
-
-    output_dir: str = _setting(
-        "runs", "run", "the run folder", "DIR", default_text="a new folder under runs/")
-    save_every: str = _setting(
-        "30m", "run", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "STEPS|TIME")
-    keep_checkpoints: int | None = _setting(
-        None, "run", "keep only this many of the newest checkpoints", "N", bounds=COUNT, default_text="all")
-    save_contents: Literal["all", "centre"] = _setting(
-        "all", "run", "centre leaves the replicas' own weights and all optimizer state out of checkpoints")
-    stop_after: int | None = _setting(
-        None, "run", "save and stop after this step; the schedule stays", "STEP", bounds=COUNT)
-    eval_every: int = _setting(
-        0, "run", "steps between held-out losses; 0 is at the end alone", "N", bounds=NOT_NEGATIVE,
-        default_text="a fifth of the run, and at least 10")
-    resume: str | None = _setting(
-        None, "run", "a checkpoint to go on from; auto is the newest in the run folder", "auto|FILE")
-    plan: str | None = _setting(None, "run", "take the settings from a plan file; flags win", "FILE")
-    time_limit: str | None = _setting(
-        None, "run", "save and stop in time before this, such as 90m or 12:00:00", "TIME",
-        default_text="the Slurm job's")
-    hang_timeout: str = _setting(
-        "30m", "run", "print stacks and end the job when a rank makes no progress for so long; 0 is off", "TIME")
-    profile: bool = _setting(False, "run", "time every operation and collective")
-    slowdown: str | None = _setting(
-        None, "run", "for benchmarks: make one replica compute so many times slower", "REPLICA:FACTOR")
-
-    given: frozenset[str] = frozenset()
-    """The names that the user set, as opposed to defaults."""
-    kept: frozenset[str] = frozenset()
-    """The names whose values come from the checkpoint that is resumed."""
-    # fmt: on
-
-    @classmethod
-    def of(cls, **values: Any) -> "Settings":
-        return cls(**values, given=frozenset(values))
-
-    def with_defaults(self, **values: Any) -> "Settings":
-        """Sets those of `values` that the user left open."""
-        settled = self.given | self.kept
-        return dataclasses.replace(self, **{k: v for k, v in values.items() if k not in settled})
-
-    def to_json(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in OPTIONS}
-        values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
-        return values | {"given": sorted(self.given)}
-
-    @classmethod
-    def from_json(cls, values: Mapping[str, Any]) -> "Settings":
-        known: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items() if k in OPTIONS}
-        return cls(**known, given=frozenset(values["given"]) & frozenset(OPTIONS))
+class ModelConfig(_Group, group="model"):
+    model: str = option(
+        TINY, "a preset, a Hugging Face folder, a config.json or a hub id", "MODEL",
+        resume=Resume.MOVE, planned=True, path=True)
+    from_scratch: bool = option(False, "start from random weights")
+    method: Literal["full", "lora", "qlora", "auto"] = option(
+        "full", "which weights are trained; auto takes the first of the three that fits", planned=True)
+    lora_rank: int = option(16, "rank of the adapters", "N", bounds=COUNT, needs=_ADAPTERS, planned=True)
+    lora_alpha: float = option(
+        lambda s: s.lora_rank / 4, "adapters are scaled by alpha / rank", "X",
+        bounds=POSITIVE, default_text="rank / 4", needs=_ADAPTERS)
+    lora_dropout: float = option(0.0, "dropout on the adapters' input", "P", bounds=FRACTION, needs=_ADAPTERS)
+    lora_targets: str = option(
+        "q_proj,k_proj,v_proj,o_proj", "projections that get adapters, or all-linear", "NAMES",
+        needs=_ADAPTERS, check=lambda s: s.adapted)
 
     @property
     def adapted(self) -> tuple[str, ...]:
@@ -223,10 +103,176 @@ class Settings:
             return LORA_TARGETS
         if unknown := sorted(names - set(LORA_TARGETS)):
             raise InputError(
-                f"--lora-targets names {unknown[0]!r}, which cannot get an adapter. "
-                f"Use all-linear, or some of {','.join(LORA_TARGETS)}."
-            )
+                f"--lora-targets names {unknown[0]!r}, which cannot get an adapter.",
+                f"Use all-linear, or some of {','.join(LORA_TARGETS)}.")
         return tuple(name for name in LORA_TARGETS if name in names)
+
+
+class DataConfig(_Group, group="data"):
+    data: tuple[str, ...] = option(
+        (), "files, folders or globs to train on", "PATH", resume=Resume.MOVE, path=True,
+        default_text="the sources of Python's standard library, for the tiny model")
+    eval_data: tuple[str, ...] = option(
+        (), "held-out files, in place of --val-split", "PATH", resume=Resume.MOVE, path=True)
+    val_split: float = option(0.02, "share of --data that is held out; 0 is none", "FRACTION", bounds=FRACTION)
+    seq_len: int = option(
+        lambda s: 128 if s.model == TINY else min(1024, _known(s.facts.max_positions)), "tokens a sequence", "N",
+        bounds="[2, inf)", default_text="1024 or the model's limit; 128 for tiny", planned=True)
+    no_pack: bool = option(False, "one example a sequence")
+    text_column: str | None = option(None, "the column that holds plain text", "NAME")
+    prompt_column: str | None = option(None, "the column that holds prompts", "NAME")
+    completion_column: str | None = option(None, "the column that holds answers", "NAME")
+    chat_template: str | None = option(
+        None, "a Jinja file, a model whose template to use, or none", "FILE|MODEL", resume=Resume.MOVE, path=True)
+    seed: int  # Declared with the steps.
+
+
+class StepsConfig(_Group, group="steps"):
+    max_steps: int | None = option(
+        None, "length of the run in optimizer steps", "N", bounds="[1, 1000000000]",
+        default_text=f"one epoch; {BUILT_IN_STEPS} on the built-in text", resume=Resume.LENGTH)
+    epochs: float | None = option(
+        None, "length of the run in passes over the data; with --max-steps the shorter counts", "X",
+        bounds="(0, 1000000]", resume=Resume.LENGTH)
+    global_batch_size: int = option(
+        lambda s: max(16, s.replicas), "sequences a step, over all replicas", "N", bounds=BATCH,
+        default_text="16, or one for each replica if that is more", planned=True)
+    micro_batch_size: int = option(
+        _micro_batch, "sequences that a replica holds at once", "N", bounds=BATCH,
+        default_text="about 2,048 tokens' worth; 8,192 on a GPU", resume=Resume.LAYOUT, searched=True)
+    seed: int = option(0, "seeds weights, shuffles and dropout", "N", bounds="[0, 4294967296)")
+
+
+class OptimizerConfig(_Group, group="optimizer"):
+    optimizer: Literal["adamw", "sgd"] = option("adamw", "the local optimizer")
+    learning_rate: float = option(
+        _learning_rate, "the peak rate", "X", bounds=NOT_NEGATIVE, resume=Resume.LOWER,
+        default_text="AdamW: 2e-5, adapters 2e-4, from scratch 3e-4, tiny 3e-3; SGD: 50 times that")
+    lr_schedule: Literal["cosine", "linear", "constant"] = option(
+        "cosine", "how the rate falls to zero after the warm-up")
+    warmup_steps: int = option(
+        lambda s: (s.max_steps or 0) // 20, "steps over which the rate rises", "N",
+        bounds=NOT_NEGATIVE, default_text="5% of the run")
+    weight_decay: float = option(
+        lambda s: 1e-4 if s.optimizer == "sgd" else 0.01, "decay of matrices; 1-D tensors have none", "X",
+        bounds=NOT_NEGATIVE, default_text="0.01; 1e-4 for SGD")
+    max_grad_norm: float = option(
+        1.0, "clip the whole model's gradient to this norm; 0 is off", "X", bounds=NOT_NEGATIVE)
+    adam_beta1: float = option(
+        0.9, "decay of AdamW's first moment", "X", bounds=FRACTION, needs=_ADAMW,
+        default_text="0.9; 0.6 for several async replicas")
+    adam_beta2: float = option(0.999, "decay of AdamW's second moment", "X", bounds=FRACTION, needs=_ADAMW)
+    adam_eps: float = option(1e-8, "added to AdamW's denominator", "X", bounds=POSITIVE, needs=_ADAMW)
+    momentum: float = option(0.9, "SGD's momentum", "X", bounds=FRACTION, needs=_SGD)
+    dampening: float = option(0.0, "SGD's dampening", "X", bounds=FRACTION, needs=_MOMENTUM)
+    nesterov: bool = option(False, "SGD with Nesterov momentum", needs=_MOMENTUM)
+
+
+class LayoutConfig(_Group, group="layout", resume=Resume.LAYOUT):
+    tp: int = option(1, "ranks that split each layer", "N", bounds=COUNT, searched=True)
+    pp: int = option(1, "pipeline stages; replicas = ranks / (tp x pp)", "N", bounds=COUNT, searched=True)
+    tp_uneven: bool = option(False, "split whole KV groups unevenly where --tp does not divide")
+    sequence_parallel: bool = option(False, "split norms and residuals over the TP group", searched=True)
+    zero: bool = option(False, "split optimizer state and master weights over the replicas", searched=True)
+    recompute: int = option(
+        0, "keep the input of every Nth layer and recompute the rest; 0 is off, bare is 4", "LAYERS",
+        bounds=NOT_NEGATIVE, bare=4, searched=True)
+    offload: Literal["none", "optimizer", "params"] = option(
+        "none", "keep state off the device; params includes gradients and optimizer state", searched=True)
+    offload_dir: str | None = option(
+        None, "node-local folder for offloaded state", "DIR", needs=_only_with("offload", "optimizer", "params"),
+        default_text="pinned memory on a GPU; the temporary folder on a CPU", path=True)
+    precision: Literal["fp32", "bf16", "fp16"] = option(
+        lambda s: "bf16" if s.facts.bf16_gpu else "fp32", "type of weights and activations",
+        default_text="bf16 on a GPU that has it, else fp32", resume=Resume.CARRY, planned=True)
+    device: Literal["auto", "cpu", "cuda"] = option(
+        "auto", "where each rank computes", resume=Resume.JOB, planned=True)
+    transport: Literal["auto", "nccl", "mpi"] = option(
+        "auto", "what carries arrays between GPUs; auto is NCCL where it can serve", resume=Resume.JOB)
+    threads: int = option(
+        lambda s: s.facts.cores, "CPU threads a rank", "N", bounds="[1, 4096]",
+        default_text="the rank's share of its cores", resume=Resume.JOB)
+    target_utilization: float = option(
+        0.85, "the share of memory that a plan may fill", "X", bounds="[0.5, 0.95]", resume=Resume.JOB)
+    deterministic: bool = option(False, "use only GPU kernels that repeat bit for bit", resume=Resume.CARRY)
+
+
+class StrategyConfig(_Group, group="strategy"):
+    """A strategy may bring other defaults than these; see `Strategy.defaults`."""
+
+    strategy: Literal["sync", "easgd", "async", "diloco"] = option("sync", "how replicas agree")
+    sync_every: int = option(
+        1, "local steps between exchanges", "N", bounds=COUNT, needs=_CENTRE, resume=Resume.BY_REPLICAS,
+        default_text="easgd: 4, or 10 up to 2 replicas; its mean rule: 5 to 50; async: 1; diloco: 5")
+    easgd_rule: Literal["paper", "mean"] = option("paper", "how EASGD moves replicas and centre", needs=_EASGD)
+    easgd_beta: float = option(
+        0.9, "the paper rule's moving rate", "X", bounds=WEIGHT, needs=_EASGD + _only_with("easgd_rule", "paper"))
+    easgd_rho: float = option(
+        0.1, "the mean rule's pull", "X", bounds=WEIGHT, needs=_EASGD + _only_with("easgd_rule", "mean"),
+        default_text="0.2 to 0.02 by the number of replicas", resume=Resume.BY_REPLICAS)
+    max_staleness: int = option(
+        10, "drop a push that is staler than this", "N", bounds=NOT_NEGATIVE, needs=_ASYNC,
+        default_text="the larger of 10 and twice the replicas", resume=Resume.BY_REPLICAS)
+    staleness_penalty: float = option(
+        0.9, "scales a push once for each unit of unexpected staleness", "X", bounds=WEIGHT, needs=_ASYNC)
+    expected_staleness: int = option(
+        0, "staleness that is not penalised", "N", bounds=NOT_NEGATIVE, needs=_ASYNC,
+        default_text="replicas - 1", resume=Resume.BY_REPLICAS)
+    push_weight: float = option(
+        1.0, "scales every push", "X", bounds=POSITIVE, needs=_ASYNC,
+        default_text="1 / replicas", resume=Resume.BY_REPLICAS)
+    no_bounded_staleness: bool = option(False, "never drop a push", needs=_ASYNC)
+    mixing_ratio: str | None = option(
+        None, "a pull moves this share of the way to the centre, not all of it", "X|auto",
+        needs=_ASYNC, numeric=True, check=lambda s: s.mixing(replicas=1))
+    outer_learning_rate: float = option(
+        0.5, "the rate of DiLoCo's outer Nesterov step", "X", bounds=POSITIVE, needs=_DILOCO)
+    outer_momentum: float = option(0.3, "that step's momentum", "X", bounds=FRACTION, needs=_DILOCO)
+
+    def mixing(self, replicas: int) -> float:
+        """The share of the way to the centre that a pull goes."""
+        if self.mixing_ratio is None:
+            return 1.0
+        if self.mixing_ratio == "auto":
+            return float(0.1 / replicas**0.5) if replicas > 4 else 1.0
+        with suppress(ValueError):
+            if 0 < (ratio := float(self.mixing_ratio)) <= 1:
+                return ratio
+        raise InputError(
+            f"--mixing-ratio is {self.mixing_ratio!r}.", "Give auto, or a number above 0 and at most 1.")
+
+
+class RunConfig(_Group, group="run", resume=Resume.JOB):
+    output_dir: str = option("runs", "the run folder", "DIR", default_text="a new folder under runs/", path=True)
+    save_every: str = option(
+        "30m", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "STEPS|TIME",
+        resume=Resume.CARRY, numeric=True, check=lambda s: s.save_interval)
+    keep_checkpoints: int | None = option(
+        None, "keep only this many of the newest checkpoints", "N", bounds=COUNT, needs=_SAVING,
+        default_text="all", resume=Resume.CARRY)
+    save_contents: Literal["all", "centre"] = option(
+        "all", "centre leaves the replicas' own weights and all optimizer state out of checkpoints",
+        needs=(Need(_CENTRE[0].words, lambda s: s.strategy != "sync" or s.save_contents == "all"), *_SAVING),
+        resume=Resume.CARRY)
+    stop_after: int | None = option(None, "save and stop after this step; the schedule stays", "STEP", bounds=COUNT)
+    eval_every: int = option(
+        lambda s: max(10, -(-s.max_steps // 5)) if s.max_steps else 0,
+        "steps between held-out losses; 0 is at the end alone", "N", bounds=NOT_NEGATIVE,
+        default_text="a fifth of the run, and at least 10", resume=Resume.CARRY)
+    resume: str | None = option(
+        None, "a checkpoint to go on from; auto is the newest in the run folder", "auto|FILE", path=True)
+    plan: str | None = option(None, "take the settings from a plan file; flags win", "FILE", path=True)
+    time_limit: str | None = option(
+        None, "save and stop in time before this, such as 90m or 12:00:00", "TIME", default_text="the Slurm job's",
+        numeric=True, check=lambda s: read_seconds(s.time_limit or "0", "--time-limit"))
+    hang_timeout: str = option(
+        "30m", "print stacks and end the job when a rank makes no progress for so long; 0 is off", "TIME",
+        numeric=True, check=lambda s: s.hang_seconds)
+    profile: bool = option(False, "time every operation and collective")
+    slowdown: str | None = option(
+        None, "for benchmarks: make one replica compute so many times slower", "REPLICA:FACTOR",
+        check=lambda s: s.slowed)
+    # fmt: on
 
     @property
     def save_interval(self) -> tuple[int, float]:
@@ -241,6 +287,10 @@ class Settings:
         return 0, seconds
 
     @property
+    def hang_seconds(self) -> float:
+        return read_seconds(self.hang_timeout, "--hang-timeout")
+
+    @property
     def slowed(self) -> dict[int, float]:
         """How many times slower a replica computes, for the one that --slowdown names."""
         if self.slowdown is None:
@@ -248,16 +298,35 @@ class Settings:
         match = re.fullmatch(r"(\d{1,9}):(\d{1,6}(?:\.\d+)?)", self.slowdown.strip())
         if match is None or float(match[2]) < 1:
             raise InputError(
-                f"--slowdown is {self.slowdown!r}. Give a replica, counted from 0, and a factor of at least 1, "
-                "like 1:3."
+                f"--slowdown is {self.slowdown!r}.",
+                "Give a replica, counted from 0, and a factor of at least 1, like 1:3.",
             )
         return {int(match[1]): float(match[2])}
 
 
-OPTIONS: dict[str, Option] = {
-    field.name: field.metadata["option"] for field in dataclasses.fields(Settings) if field.metadata
-}
+class Settings(ModelConfig, DataConfig, StepsConfig, OptimizerConfig, LayoutConfig, StrategyConfig, RunConfig):
+    @classmethod
+    def of(cls, **flags: Any) -> Self:
+        assert flags.keys() <= OPTIONS.keys()
+        return cls().layered(Origin.FLAG, flags)
+
+    @property
+    def replicas(self) -> int:
+        return _known(self.facts.replicas)
+
+    def values(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTIONS if name in names}
+
+    def to_json(self) -> dict[str, Any]:
+        values = {name: list(v) if isinstance(v, tuple) else v for name, v in self.values(OPTIONS).items()}
+        return values | {"given": sorted(self.given)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        values = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items() if name in OPTIONS}
+        given = {name: value for name, value in values.items() if name in stored["given"]}
+        return cls.of(**given).layered(Origin.DEFAULT, values)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+SWITCHES = tuple(name for name, found in OPTIONS.items() if found.searched and found.group == "layout")
+SEARCHED = (*SWITCHES, *(name for name, found in OPTIONS.items() if found.searched and name not in SWITCHES))

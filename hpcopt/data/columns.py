@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import DataConfig
 from hpcopt.data.examples import Place, quoted
 from hpcopt.errors import InputError
 
@@ -53,7 +53,7 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: DataConfig) -> None:
         self.chosen = _chosen_shape(settings)
         self._shapes = (self.chosen,) if self.chosen else SHAPES
         self._matches: dict[tuple[str, ...], list[Match]] = {}
@@ -85,7 +85,7 @@ class Columns:
         )
 
 
-def _chosen_shape(settings: Settings) -> Shape | None:
+def _chosen_shape(settings: DataConfig) -> Shape | None:
     text, prompt, answer = settings.text_column, settings.prompt_column, settings.completion_column
     if text and (prompt or answer):
         raise InputError("--text-column excludes --prompt-column and --completion-column. Give one kind.")

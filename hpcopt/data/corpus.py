@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Protocol
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import DataConfig
 from hpcopt.data.sequences import Counts, Sequences
 from hpcopt.data.split import Split
 from hpcopt.data.token_file import TokenFile
@@ -18,7 +18,7 @@ class TokenSequences(Protocol):
     def __getitem__(self, index: int, /) -> TokenSequence: ...
 
 
-def open_corpus(settings: Settings, vocab: int, tokens: Path, eval_tokens: Path | None = None) -> "Corpus":
+def open_corpus(settings: DataConfig, vocab: int, tokens: Path, eval_tokens: Path | None = None) -> "Corpus":
     with ExitStack() as stack:
         files = [stack.enter_context(closing(TokenFile(path))) for path in (tokens, eval_tokens) if path]
         for file in files:
@@ -29,7 +29,7 @@ def open_corpus(settings: Settings, vocab: int, tokens: Path, eval_tokens: Path 
 
 
 class Corpus:
-    def __init__(self, settings: Settings, files: list[TokenFile]) -> None:
+    def __init__(self, settings: DataConfig, files: list[TokenFile]) -> None:
         """`files` is the training data and, if there is one, the file of held-out data."""
         self._settings = settings
         self._files = files
@@ -40,22 +40,25 @@ class Corpus:
         self.sources = {name: digest for file in files for name, digest in file.contents.sources.items()}
 
     def describe(self) -> list[str]:
-        lines = []
-        for title, file in zip(("Data", "Held-out data"), self._files, strict=False):
-            contents = file.contents
-            origin = _some(len(contents.sources), "file") if contents.sources else "the built-in text"
-            sizes = (
-                _some(contents.rows, "row"),
-                _some(contents.tokens, "token"),
-                _some(contents.targets, "target"),
-            )
-            lines.append(f"{title}: {', '.join(sizes)}, from {origin}")
-            lines += [f"  {note}" for note in contents.notes]
-        lines += self._describe_side("Training", self.train)
+        files = [line for index in range(len(self._files)) for line in self.describe_file(index)]
+        return files + self._describe_side("Training", self.train) + self.describe_held_out()
+
+    def describe_file(self, index: int) -> list[str]:
+        contents = self._files[index].contents
+        origin = _some(len(contents.sources), "file") if contents.sources else "the built-in text"
+        sizes = (
+            _some(contents.rows, "row"),
+            _some(contents.tokens, "token"),
+            _some(contents.targets, "target"),
+        )
+        title = "Held-out data" if index else "Data"
+        return [f"{title}: {', '.join(sizes)}, from {origin}", *(f"  {note}" for note in contents.notes)]
+
+    def describe_held_out(self) -> list[str]:
         if self._held_out:
-            return lines + self._describe_side("Held out", self._held_out)
+            return self._describe_side("Held out", self._held_out)
         reason = " (too little data; give --eval-data or a larger --val-split)"
-        return [*lines, "Held out: nothing" + (reason if self._settings.val_split else "")]
+        return ["Held out: nothing" + (reason if self._settings.val_split else "")]
 
     def _describe_side(self, title: str, side: Sequences) -> list[str]:
         counts, seq_len = side.counts, self._settings.seq_len
@@ -87,13 +90,13 @@ def _some(count: int, thing: str) -> str:
 
 
 def _two_files(
-    settings: Settings, train: TokenFile, held_out: TokenFile
+    settings: DataConfig, train: TokenFile, held_out: TokenFile
 ) -> tuple[Sequences, Sequences | None]:
     sides = Sequences(train, settings, "train", None), Sequences(held_out, settings, "held_out", None)
     return _with_targets(sides[0], "--data", settings), _with_targets(sides[1], "--eval-data", settings)
 
 
-def _split(settings: Settings, file: TokenFile) -> tuple[Sequences, Sequences | None]:
+def _split(settings: DataConfig, file: TokenFile) -> tuple[Sequences, Sequences | None]:
     """Nothing is held out if that would leave either side without a target."""
     if settings.val_split:
         split = Split(file.contents, settings)
@@ -105,7 +108,7 @@ def _split(settings: Settings, file: TokenFile) -> tuple[Sequences, Sequences | 
     return _with_targets(Sequences(file, settings, "train", None), "--data", settings), None
 
 
-def _with_targets(side: Sequences, flag: str, settings: Settings) -> Sequences:
+def _with_targets(side: Sequences, flag: str, settings: DataConfig) -> Sequences:
     if not side.counts.has_targets:
         raise InputError(
             f"No row of {flag} has a target within its first {settings.seq_len:,} tokens: the prompts fill "

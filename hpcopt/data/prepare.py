@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import DataConfig
 from hpcopt.data.columns import Columns
 from hpcopt.data.encoder import Encoder
 from hpcopt.data.examples import Tally
@@ -19,7 +19,7 @@ Progress = Callable[[int, int], None]
 
 
 def prepare(
-    settings: Settings,
+    settings: DataConfig,
     tokenizer: Tokenizer,
     output: Path,
     progress: Progress | None = None,
@@ -120,12 +120,8 @@ def _check_reusable(output: Path, files: list[Path], columns: list[str | None], 
     _check_tokenizer(output, contents, tokenizer)
 
 
-def describe_change(
-    before: dict[str, str], now: dict[str, str], checkpoint: Path | None = None
-) -> str | None:
-    """Why the tokens are not those of the `checkpoint`. Without one, only the clause about a changed file."""
-    if checkpoint is None:
-        return _changed_file(before, now)
+def describe_change(before: dict[str, str], now: dict[str, str], checkpoint: Path) -> str:
+    """Why the tokens are not those of the checkpoint."""
     if _are_other_files(before, now):
         return f"{checkpoint} was trained on other files: {_named(before)}, not {_named(now)}."
     return (

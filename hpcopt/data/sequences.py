@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import DataConfig
 from hpcopt.data.packing import Numbers, Packing, Piece, Stretches
 from hpcopt.data.shuffle import shuffled
 from hpcopt.data.split import Split
@@ -39,7 +39,7 @@ class Sequences:
     """`len` is the sequences of an epoch. The training side runs on through shuffled epochs."""
 
     def __init__(
-        self, file: TokenFile, settings: Settings, side: Literal["train", "held_out"], split: Split | None
+        self, file: TokenFile, settings: DataConfig, side: Literal["train", "held_out"], split: Split | None
     ) -> None:
         self._file = file
         self._settings = settings

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import OPTIONS, DataConfig
 from hpcopt.data.token_file import Contents, Rows
 
 DEFAULT_CAP = 65_536
@@ -18,9 +18,9 @@ GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 class Split:
     """Holds out whole rows, spread evenly over the data, and the ends of long texts."""
 
-    def __init__(self, contents: Contents, settings: Settings) -> None:
+    def __init__(self, contents: Contents, settings: DataConfig) -> None:
         # The value decides, not whether it was typed, so that a resume from stored settings splits alike.
-        given = settings.val_split != Settings.val_split
+        given = settings.val_split != OPTIONS["val_split"].default
         self.share = settings.val_split if given else min(settings.val_split, DEFAULT_CAP / contents.tokens)
         self._rows = contents.rows
         self._budget = max(2, int(self.share * contents.tokens))

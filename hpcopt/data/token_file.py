@@ -3,7 +3,6 @@
 import dataclasses
 import glob
 import hashlib
-import io
 import json
 import os
 import uuid
@@ -20,6 +19,7 @@ from numpy.typing import NDArray
 from hpcopt.data.examples import Ids, Place
 from hpcopt.data.sources import version_of
 from hpcopt.errors import DamagedFileError, InputError
+from hpcopt.hdf5.local import DeferredErrorFile
 from hpcopt.layout.batch import NO_TARGET
 
 FORMAT = "hpcopt tokens"
@@ -75,37 +75,8 @@ def _joined(digests: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-class _Output(io.FileIO):
-    """Keeps a failure such as a full disk from HDF5, which cannot close the file after one and crashes."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any, /) -> int:
-        view, done = memoryview(data).cast("B"), 0
-        with self._keeping_failure():
-            while done < len(view):
-                done += super().write(view[done:])
-        return len(view)
-
-    def truncate(self, size: int | None = None, /) -> int:
-        with self._keeping_failure():
-            return super().truncate(size)
-        return 0
-
-    def check(self) -> None:
-        if self.failure:
-            raise self.failure
-
-    @contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self.failure = self.failure or error.with_traceback(None)
-
-
 class TokenWriter:
-    def __init__(self, file: h5py.File, output: _Output) -> None:
+    def __init__(self, file: h5py.File, output: DeferredErrorFile) -> None:
         self._output = output
         self.contents = Contents()
         self._file = file
@@ -178,7 +149,7 @@ def write_tokens(path: Path) -> Iterator[TokenWriter]:
         for left_by_a_killed_job in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
             left_by_a_killed_job.unlink(missing_ok=True)
         # On a Python file, HDF5 takes no locks.
-        with _Output(partial, "w+") as stream:
+        with DeferredErrorFile(partial, "w+") as stream:
             with h5py.File(stream, "w", libver=("v110", "v110"), rdcc_nbytes=CACHE_BYTES) as file:
                 writer = TokenWriter(file, stream)
                 yield writer

@@ -1,68 +1,67 @@
 """Everything that a rank allocates, as one list."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
 from hpcopt.backend.scratch import declare_scratch
 from hpcopt.backend.workload import Workload
 from hpcopt.comm.mpi_transport import STAGING_SLOTS
-from hpcopt.layout.buffers import BYTE, FP32, FP64, Buffer, Category, DType, round_up
-from hpcopt.layout.job import Part
+from hpcopt.layout.buffers import BYTE, FP32, FP64, Buffer, round_up
+from hpcopt.layout.job import Job, Part
 from hpcopt.layout.spans import Span, chunk_elements
-from hpcopt.layout.tensors import ROLES, Role
+from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.model.buffers import declare_model, heads_of, logit_rows, most_rows
 from hpcopt.model.micro_batch import declare_batches
 from hpcopt.optim.local import moment_names
-from hpcopt.strategy.choice import declare_strategy, flat_names
-from hpcopt.strategy.periodic import declare_overlap
+from hpcopt.strategy.choice import strategy_of
 
 
-@dataclass(frozen=True)
-class FlatSpec:
-    name: str
-    size: int
-    dtype: DType
-    category: Category
-    offloaded: bool
-    by_unit: Role | None = None
-    """The role by whose units the model opens it; other flats are only walked in chunks."""
-    partial: bool = False
-    """Whether it holds only what this rank's optimizer updates."""
-
-
-def flat_specs(part: Part) -> list[FlatSpec]:
-    job, settings, table = part.job, part.job.settings, part.table
-    params, state = settings.offload == "params", settings.offload != "none"
-    specs = [
-        FlatSpec(role, table.size(role), BYTE if role == "nf4" else job.dtype, "weights", params, role)
-        for role in ROLES
+def state_specs(job: Job) -> list[StateSpec]:
+    settings, strategy = job.settings, strategy_of(job.settings)
+    weights_at = job.offload_place if settings.offload == "params" else "device"
+    state_at = job.offload_place if settings.offload != "none" else "device"
+    own = partial(StateSpec, shared=strategy.lockstep)
+    optimizer = partial(own, category="optimizer", place=state_at, sharded=settings.zero)
+    return [
+        own(
+            "trained",
+            "weights",
+            dtype=job.dtype,
+            place=weights_at,
+            saved=None if job.low_precision else MODEL,
+        ),
+        StateSpec("frozen", "weights", "frozen", job.dtype, weights_at),
+        StateSpec("nf4", "weights", "nf4", BYTE, weights_at),
+        own("gradients", "gradients", place=weights_at),
+        *[optimizer("master", saved=MODEL)] * job.low_precision,
+        *(optimizer(name, saved=f"optimizer/{name}") for name in moment_names(settings)),
+        *(
+            spec if spec.place == "mpi" else replace(spec, place=state_at)
+            for spec in strategy.state(settings)
+        ),
     ]
-    specs.append(FlatSpec("gradients", table.size("trained"), FP32, "gradients", params, "trained"))
-    for name in (("master",) if job.low_precision else ()) + moment_names(settings):
-        specs.append(FlatSpec(name, part.optimizer_size, FP32, "optimizer", state, partial=settings.zero))
-    specs += [FlatSpec(name, table.size("trained"), FP32, "strategy", state) for name in flat_names(settings)]
-    return [spec for spec in specs if spec.size]
 
 
-def _window_sizes(part: Part, spec: FlatSpec) -> list[int]:
+def _window_sizes(part: Part, spec: StateSpec, size: int) -> list[int]:
     """Two windows take turns, so that one is filled while the other is used. The model's ends get a third."""
-    sizes = [min(spec.size, chunk_elements())] * 2
-    if spec.by_unit:
-        table, role = part.table, spec.by_unit
+    sizes = [min(size, chunk_elements())] * 2
+    if spec.category in ("weights", "gradients"):  # The model opens these a layer at a time.
+        table, role = part.table, spec.role
         sizes = [max(sizes[0], *(unit.spans[role].size for unit in table.layers.values()))] * 2
         largest = max(unit.spans[role].size for unit in table.units)
         sizes += [largest] if largest > sizes[0] else []
     return sizes
 
 
-def _declare_flat(part: Part, spec: FlatSpec) -> list[Buffer]:
-    job = part.job
-    if not spec.offloaded:
-        return [Buffer(spec.name, (spec.size,), spec.dtype, spec.category)]
-    buffers = [Buffer(spec.name, (spec.size,), spec.dtype, spec.category, job.offload_place)]
-    for index, size in enumerate(_window_sizes(part, spec)):
-        buffers.append(Buffer(f"{spec.name}.window{index}", (size,), spec.dtype, spec.category))
-        if job.offload_place == "file" and job.settings.device != "cpu":
-            buffers.append(Buffer(f"{spec.name}.bounce{index}", (size,), spec.dtype, spec.category, "host"))
+def _declare_state(part: Part, spec: StateSpec) -> list[Buffer]:
+    size = part.optimizer_size if spec.sharded else part.table.size(spec.role)
+    if not size or spec.place == "mpi":
+        return []
+    buffers = [Buffer(spec.name, (size,), spec.dtype, spec.category, spec.place)]
+    for index, window in enumerate(_window_sizes(part, spec, size) if spec.place != "device" else ()):
+        buffers.append(Buffer(f"{spec.name}.window{index}", (window,), spec.dtype, spec.category))
+        if spec.place == "file" and part.job.settings.device != "cpu":
+            buffers.append(Buffer(f"{spec.name}.bounce{index}", (window,), spec.dtype, spec.category, "host"))
     return buffers
 
 
@@ -74,16 +73,17 @@ def tied_spans(part: Part) -> list[Span]:
     return part.table.trained_spans(lambda block: block.tied)
 
 
-def _declare_communication(part: Part) -> list[Buffer]:
+def _declare_communication(part: Part, backward: bool) -> list[Buffer]:
     job, grid, settings = part.job, part.job.grid, part.job.settings
     stream = job.micro_tokens * job.spec.hidden
-    copies = min(chunk_elements(), sum(span.size for span in replicated_spans(part)))
+    copies = min(chunk_elements(), sum(span.size for span in replicated_spans(part))) * backward
+    tied = min(chunk_elements(), sum(span.size for span in tied_spans(part))) * backward
     # Sums go in chunks; scatters and gathers take their array whole.
     activations = stream if settings.sequence_parallel else min(stream, chunk_elements())
     largest = {
         "tp": max(activations, copies, 2 * grid.tp * logit_rows(part)) * (grid.tp > 1),
-        "dp": part.chunk * (grid.dp > 1),
-        "ends": part.chunk * bool(tied_spans(part)),
+        "dp": part.chunk * (grid.dp > 1 and backward),
+        "ends": part.chunk * bool(tied),
         "pipeline": most_rows(part) * job.spec.hidden * (grid.pp > 1),
     }
     widened = {"tp": job.low_precision or settings.sequence_parallel, "dp": settings.zero}
@@ -101,19 +101,19 @@ def _declare_communication(part: Part) -> list[Buffer]:
             for name, size in largest.items()
             if size
         ]
-        buffers += _declare_warm_up(part, largest["pipeline"], copies)
+        buffers += _declare_warm_up(part, largest, copies, tied)
     return buffers
 
 
-def _declare_warm_up(part: Part, sent: int, copies: int) -> list[Buffer]:
+def _declare_warm_up(part: Part, largest: dict[str, int], copies: int, tied: int) -> list[Buffer]:
     """The largest message of each group that NCCL may serve. They share the memory of other scratch."""
     job, grid = part.job, part.job.grid
     summed = max(job.micro_tokens * job.spec.hidden, copies * FP32.itemsize // job.dtype.itemsize)
     messages = {
         "tp": (summed * (grid.tp > 1), job.dtype),
-        "pipeline": (sent, job.dtype),
-        "ends": (min(chunk_elements(), sum(span.size for span in tied_spans(part))), FP32),
-        "dp": (part.chunk * (grid.dp > 1 and job.settings.strategy != "async"), FP32),
+        "pipeline": (largest["pipeline"], job.dtype),
+        "ends": (tied, FP32),
+        "dp": (0 if strategy_of(job.settings).one_sided else largest["dp"], FP32),
     }
     return [
         Buffer(f"comm.warm_up.{name}", (size,), dtype, "communication", phase=f"warm up {name}")
@@ -136,16 +136,27 @@ def workload_of(part: Part) -> Workload:
     )
 
 
-def declare(part: Part) -> list[Buffer]:
-    job = part.job
+def _declare(part: Part, state: list[StateSpec], passes: list[Buffer], backward: bool) -> list[Buffer]:
+    device = part.job.settings.device
     return [
-        *(buffer for spec in flat_specs(part) for buffer in _declare_flat(part, spec)),
+        *(buffer for spec in state for buffer in _declare_state(part, spec)),
         Buffer("figures", (2,), FP64, "scratch"),
-        *([] if job.settings.device == "cpu" else [Buffer("figures.host", (2,), FP64, "scratch", "host")]),
+        *([] if device == "cpu" else [Buffer("figures.host", (2,), FP64, "scratch", "host")]),
         *declare_batches(part),
-        *declare_model(part),
-        *declare_strategy(job.settings, part.table.size("trained"), part.chunk, job.grid.dp),
-        *declare_overlap(job.settings, part.chunk, job.grid.dp),
-        *_declare_communication(part),
-        *declare_scratch(job.settings.device, workload_of(part)),
+        *passes,
+        *_declare_communication(part, backward),
+        *declare_scratch(device, workload_of(part)),
     ]
+
+
+def declare(part: Part) -> list[Buffer]:
+    """For training."""
+    job, settings = part.job, part.job.settings
+    exchange = strategy_of(settings).buffers(settings, part.table.size("trained"), part.chunk, job.grid.dp)
+    return _declare(part, state_specs(job), declare_model(part) + exchange, backward=True)
+
+
+def declare_forward(part: Part, model: list[Buffer]) -> list[Buffer]:
+    """For inference, whose own buffers are `model`."""
+    weights = [spec for spec in state_specs(part.job) if spec.category == "weights"]
+    return _declare(part, weights, model, backward=False)

@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cuda.detect import count_gpus
@@ -60,7 +59,7 @@ def open_device(settings: Settings, world: Group, node: Group) -> tuple[Backend,
 def _open_backend(settings: Settings, world: Group, node: Group) -> tuple[Backend, Settings, str]:
     device, reason = _choose_device(settings.device, world)
     threads = min(world.allgather(_threads(node)))
-    settings = replace(settings, device="cuda" if device == "cuda" else "cpu").with_defaults(threads=threads)
+    settings = settings.restating(device=device).knowing(cores=threads)
     if device == "cpu":
         from hpcopt.backend.cpu.backend import CpuBackend
 
@@ -69,7 +68,7 @@ def _open_backend(settings: Settings, world: Group, node: Group) -> tuple[Backen
 
     backend = CudaBackend(node.rank)
     precisions = set(world.allgather(backend.default_precision))
-    return backend, settings.with_defaults(precision="bf16" if precisions == {"bf16"} else "fp32"), reason
+    return backend, settings.knowing(bf16_gpu=precisions == {"bf16"}), reason
 
 
 def _shortage(backend: Backend, part: Part, memory: Memory) -> str:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Flat, PartialFlat, ResidentFlat, walk
-from hpcopt.engine.declare import flat_specs
+from hpcopt.engine.declare import state_specs
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.offload import OffloadedFlat
 from hpcopt.hdf5.checksum import MODULUS, checksum
@@ -39,15 +39,15 @@ class State:
     def __init__(self, part: Part, memory: Memory, backend: Backend) -> None:
         self._part, self._backend = part, backend
         self.flats: dict[str, Flat] = {}
-        for spec in flat_specs(part):
-            if spec.name not in memory.buffers:  # Inference declares the weights alone.
+        for spec in state_specs(part.job):
+            if spec.name not in memory.buffers:  # It is empty, in windows, or of no use to inference.
                 continue
             flat: Flat = (
                 OffloadedFlat(spec.name, memory, backend)
-                if spec.offloaded
+                if spec.place != "device"
                 else ResidentFlat(memory.arrays[spec.name])
             )
-            self.flats[spec.name] = PartialFlat(flat, part.updated) if spec.partial else flat
+            self.flats[spec.name] = PartialFlat(flat, part.updated) if spec.sharded else flat
 
     @cached_property
     def trained(self) -> Trained:

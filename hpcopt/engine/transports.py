@@ -13,6 +13,7 @@ from hpcopt.comm.route import Gpu, Route, choose_route
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import share_edges
+from hpcopt.strategy.choice import strategy_of
 
 _WINDOWS = "MPI windows"
 
@@ -43,11 +44,11 @@ def route_of(backend: Any, settings: Settings, world: Group) -> Route:
 
 def _carriers(ranks: Ranks, settings: Settings, route: Route) -> dict[str, str]:
     name = "NCCL" if route.kind == "nccl" else "MPI"
-    between_replicas = "gradients" if settings.strategy == "sync" else "centre"
-    groups = {"tp": ranks.tp, "pipeline": ranks.pipeline, between_replicas: ranks.dp}
+    strategy = strategy_of(settings)
+    groups = {"tp": ranks.tp, "pipeline": ranks.pipeline, strategy.traffic: ranks.dp}
     carriers = {traffic: name for traffic, group in groups.items() if group.size > 1}
-    if settings.strategy == "async" and ranks.dp.size > 1:
-        carriers["centre"] = _WINDOWS
+    if strategy.one_sided and ranks.dp.size > 1:
+        carriers[strategy.traffic] = _WINDOWS
     return carriers
 
 

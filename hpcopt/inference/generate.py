@@ -48,13 +48,13 @@ def decoding(
 ) -> Iterator[NextLogits]:
     """Collective."""
     buffers = partial(declare_decoding, positions=positions)
-    with load(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as loaded:
+    with load(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as runner:
         decoder = Decoder(
-            loaded.part, loaded.backend, loaded.transports.tp, loaded.weights, loaded.memory.arrays
+            runner.part, runner.backend, runner.transports.tp, runner.weights, runner.memory.arrays
         )
 
         def next_logits(tokens: Sequence[int]) -> NDArray[np.float32]:
-            return np.concatenate(loaded.ranks.tp.allgather(loaded.backend.to_host(decoder.feed(tokens))))
+            return np.concatenate(runner.ranks.tp.allgather(runner.backend.to_host(decoder.feed(tokens))))
 
         yield next_logits
 

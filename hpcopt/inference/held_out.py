@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcopt.comm.group import Group
+from hpcopt.config.option import Origin
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, TINY, Settings
 from hpcopt.data.corpus import Corpus, TokenSequences, open_corpus
 from hpcopt.data.prepare import describe_change, prepare
 from hpcopt.errors import InputError
-from hpcopt.layout.defaults import make_job
-from hpcopt.layout.rules import check_settings
 from hpcopt.store.checkpoint import Checkpoint
 from hpcopt.store.run_folder import EVAL_TOKENS, TOKENS
 from hpcopt.store.trained_model import TrainedModel
@@ -40,13 +40,12 @@ def data_settings(model: TrainedModel, asked: Settings) -> Settings:
                 f"{model.name} is no run, so it has no held-out data of its own. Name the training data with "
                 "--data, or files to score whole with --eval-data."
             )
-        default = make_job(model.spec, Settings(model=model.name, device="cpu"), 1).settings.seq_len
-        return asked.with_defaults(seq_len=default)
+        return asked.restating(model=model.name).knowing(max_positions=model.spec.max_positions)
     # The checkpoint holds the template itself, and its file may be gone.
     names = set(DATA_SETTINGS) - {"chat_template"}
     names -= _FILES if asked.given & _FILES else set()
     names -= _COLUMNS if asked.given & _COLUMNS else set()
-    return asked.with_defaults(**{name: getattr(model.settings, name) for name in names})
+    return asked.layered(Origin.CHECKPOINT, model.settings.values(names))
 
 
 def _tokenise(model: TrainedModel, settings: Settings, folder: Path) -> list[Path]:
@@ -73,27 +72,16 @@ def _token_files(model: TrainedModel, settings: Settings, folder: Path) -> list[
         if settings.given & _COLUMNS or not any(getattr(settings, name) for name in _COLUMNS):
             raise
         with suppress(InputError):  # Other files need not have the columns that the run named.
-            return _tokenise(model, settings.with_defaults(**dict.fromkeys(_COLUMNS)), folder)
+            return _tokenise(model, settings.without(*_COLUMNS), folder)
         raise
 
 
 def _check_unchanged(corpus: Corpus, checkpoint: Checkpoint) -> None:
     if corpus.fingerprint != checkpoint.state.data_fingerprint:
-        change = describe_change(checkpoint.state.data_sources, corpus.sources)
         raise InputError(
-            f"{change or 'The tokens of the data have changed'} since {checkpoint.path} was saved, so its "
-            "held-out split is gone. Put the data back, or name files with --data or --eval-data."
+            describe_change(checkpoint.state.data_sources, corpus.sources, checkpoint.path),
+            "Its held-out split is gone: put the data back, or name files with --data or --eval-data.",
         )
-
-
-def _lines(corpus: Corpus, whole_file: bool) -> list[str]:
-    """The corpus's account of itself, without the side that is trained on."""
-    lines, wanted = [], False
-    for line in corpus.describe():
-        if not line.startswith(" "):
-            wanted = line.startswith("Held" if whole_file else ("Data", "Held"))
-        lines += [line] * wanted
-    return lines
 
 
 def _open(model: TrainedModel, settings: Settings, files: list[Path], stack: ExitStack) -> HeldOut:
@@ -105,7 +93,9 @@ def _open(model: TrainedModel, settings: Settings, files: list[Path], stack: Exi
     if not settings.eval_data and len((split := corpus_of(files[0])).held_out):
         hint = "  as `train` holds out of this data; --eval-data scores whole files"
         return HeldOut(
-            split.held_out, settings.seq_len, _lines(split, False) + [hint] * bool(settings.given & _FILES)
+            split.held_out,
+            settings.seq_len,
+            split.describe_file(0) + split.describe_held_out() + [hint] * bool(settings.given & _FILES),
         )
     if not settings.eval_data and not settings.given & (_FILES | {"val_split"}):
         raise InputError(f"The run of {model.name} held nothing out. Name files to score with --eval-data.")
@@ -115,7 +105,9 @@ def _open(model: TrainedModel, settings: Settings, files: list[Path], stack: Exi
         if settings.eval_data
         else ["  `train` would hold nothing out of this data, so all of it is scored"]
     )
-    return HeldOut(whole.held_out, settings.seq_len, _lines(whole, True) + note)
+    return HeldOut(
+        whole.held_out, settings.seq_len, whole.describe_file(1) + whole.describe_held_out() + note
+    )
 
 
 @contextmanager

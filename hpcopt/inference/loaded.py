@@ -2,30 +2,27 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from hpcopt.backend.base import Backend
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
+from hpcopt.config.option import Origin
 from hpcopt.config.settings import Settings
-from hpcopt.engine.declare import declare
-from hpcopt.engine.device import open_device, start_backend
+from hpcopt.engine.declare import declare_forward
+from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.memory import Memory
+from hpcopt.engine.runner import Runner
+from hpcopt.engine.sizing import make_job
 from hpcopt.engine.state import State
-from hpcopt.engine.transports import Transports, connect
 from hpcopt.errors import InputError
 from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.buffers import Buffer, arrange, format_bytes
-from hpcopt.layout.defaults import make_job
 from hpcopt.layout.job import Job, Part
-from hpcopt.layout.tensors import ROLES
 from hpcopt.model.buffers import declare_model
-from hpcopt.model.weights import Weights
 from hpcopt.store.trained_model import TrainedModel, open_model
 
 MACHINE_SETTINGS = ("device", "precision", "threads", "tp", "tp_uneven")
-_FOR_TRAINING = ("gradients", "optimizer", "strategy")
-_FOR_GRADIENTS = ("comm.copies", "comm.staging.dp", "comm.staging.ends")
 
 Warn = Callable[[str], None]
 
@@ -49,32 +46,17 @@ def open_on_ranks(name: str, base: str | None, world: Group) -> Iterator[Trained
         yield opened[0]
 
 
-def _beside_model(part: Part) -> list[Buffer]:
-    model = declare_model(part)
-    kept = (b for b in declare(part) if b.category not in _FOR_TRAINING and b.name not in _FOR_GRADIENTS)
-    return [buffer for buffer in kept if buffer not in model]
-
-
-@dataclass(frozen=True)
-class Loaded:
-    part: Part
-    ranks: Ranks
-    backend: Backend
-    memory: Memory
-    transports: Transports
-    weights: Weights
-
-
 def sized(asked: Settings, sequences: int, seq_len: int) -> Settings:
-    given = asked.given | {"global_batch_size", "seq_len"}
-    return replace(asked, global_batch_size=sequences, seq_len=seq_len, given=given)
+    return asked.choosing(global_batch_size=sequences, seq_len=seq_len)
 
 
 def _job(model: TrainedModel, settings: Settings, ranks: int) -> Job:
     """Adapters stay apart from their base, so that they are as exact, and NF4 as small, as in training."""
+    if model.precision:
+        settings = settings.layered(Origin.CHECKPOINT, {"precision": model.precision})
     job, own = make_job(model.spec, settings, ranks), model.settings
-    adapters = {name: getattr(own, name) for name in ("method", "lora_rank", "lora_alpha", "lora_targets")}
-    return replace(job, settings=replace(job.settings, **adapters))
+    adapters = own.values(("method", "lora_rank", "lora_alpha", "lora_targets"))
+    return replace(job, settings=job.settings.restating(**adapters))
 
 
 def _allocate(job: Job, buffers: Sequence[Buffer], backend: Backend) -> Memory:
@@ -104,22 +86,21 @@ def load(
     world: Group,
     warn: Warn,
     buffers: Callable[[Part], list[Buffer]] = lambda part: declare_model(part, backward=False),
-) -> Iterator[Loaded]:
+) -> Iterator[Runner]:
     """Collective. `settings` gives the machine, the layout and the size of a batch, and `buffers` the model's."""
     node = world.split_by_node()
     backend, settings, _ = open_device(settings, world, node)
     with world.agreed():
-        job = _job(model, settings.with_defaults(precision=model.precision or settings.precision), world.size)
+        job = _job(model, settings, world.size)
     ranks = Ranks.arrange(world, node, job.grid)
     part = Part(job, ranks.position)
     with world.agreed():
-        memory = _allocate(job, _beside_model(part) + buffers(part), backend)
+        memory = _allocate(job, declare_forward(part, buffers(part)), backend)
     start_backend(backend, part, memory, world, node, warn)
     node.free()
-    state = State(part, memory, backend)
-    _fill(state, model, ranks)
-    flats = {role: state.flats[role] for role in ROLES if role in state.flats}
-    weights = Weights(backend.ops, flats, None, memory.arrays.get("model.widened"))
-    yield Loaded(part, ranks, backend, memory, connect(ranks, backend, job.settings, memory.arrays), weights)
-    backend.synchronize()
+    runner = Runner(part, ranks, backend, memory)
+    check_free_memory(backend, part, memory, world, warn)
+    _fill(runner.state, model, ranks)
+    yield runner
+    runner.close()
     ranks.free()

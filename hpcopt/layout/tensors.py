@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import ModelConfig
 from hpcopt.layout.nf4 import Nf4Layout
 from hpcopt.layout.spans import Box, Span, box_shape, merge
 
@@ -29,7 +29,7 @@ class Tuning:
     targets: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, settings: Settings) -> "Tuning":
+    def of(cls, settings: ModelConfig) -> "Tuning":
         if settings.method == "full":
             return cls()
         return cls(settings.method, settings.lora_rank, settings.adapted)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import AdamWStep, Array, Ops, SgdStep
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import OptimizerConfig
 from hpcopt.layout.spans import Span
 
 
-def moment_names(settings: Settings) -> tuple[str, ...]:
+def moment_names(settings: OptimizerConfig) -> tuple[str, ...]:
     """PyTorch's names for the state that the optimizer keeps for each weight."""
     if settings.optimizer == "adamw":
         return ("exp_avg", "exp_avg_sq")
@@ -44,7 +44,12 @@ class Pull:
 
 class LocalOptimizer:
     def __init__(
-        self, ops: Ops, settings: Settings, state: Trained, decayed: Sequence[Span], undecayed: Sequence[Span]
+        self,
+        ops: Ops,
+        settings: OptimizerConfig,
+        state: Trained,
+        decayed: Sequence[Span],
+        undecayed: Sequence[Span],
     ) -> None:
         """The spans are the pieces to update, none longer than a chunk."""
         self._ops, self.settings, self._state = ops, settings, state

@@ -11,6 +11,7 @@ from hpcopt.layout.job import Job
 from hpcopt.plan.figures import Figures
 from hpcopt.plan.methods import METHODS, with_method
 from hpcopt.plan.search import MOST_UTILIZATION, Candidate, Question, best_layouts
+from hpcopt.strategy.choice import strategy_of
 
 _NOTABLE_SHARE = 0.1
 _SLOW_LINK_SHARE = 0.15
@@ -39,7 +40,7 @@ def _cheap_period(layout: Candidate) -> int:
 
 def _period(question: Question, chosen: Candidate) -> Iterator[str]:
     time = chosen.time
-    if chosen.job.settings.strategy != "sync" and time.dp > _NOTABLE_SHARE * time.total:
+    if not strategy_of(chosen.job.settings).lockstep and time.dp > _NOTABLE_SHARE * time.total:
         yield (
             f"Exchanges between replicas take {time.dp / time.total:.0%} of a step; "
             f"with --sync-every {_cheap_period(chosen)} they would take under {_NOTABLE_SHARE:.0%}."
@@ -50,7 +51,7 @@ def _slow_link(question: Question, chosen: Candidate) -> Iterator[str]:
     """The search may have fled the link into a pipeline, so its transfers count too."""
     settings, time = chosen.job.settings, chosen.time
     share = (time.dp + time.pp) / time.total
-    if settings.strategy != "sync" or share <= _SLOW_LINK_SHARE:
+    if not strategy_of(settings).lockstep or share <= _SLOW_LINK_SHARE:
         return
     elastic = question.opening("zero").fixing(strategy="easgd", global_batch_size=settings.global_batch_size)
     cause = f"Transfers between replicas and stages take {share:.0%} of a step"

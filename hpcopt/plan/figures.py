@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from typing import Any
 
+from hpcopt.config.settings import SEARCHED
 from hpcopt.layout.job import Job
 from hpcopt.model.buffers import segment_length
 from hpcopt.plan.memory import Footprint, footprints, node_needs, runtime_bytes, tightest
-from hpcopt.plan.search import SEARCHED, Question
+from hpcopt.plan.search import Question
 from hpcopt.plan.timing import TimeModel
 from hpcopt.store.snapshot import checkpoint_bytes
 

@@ -45,7 +45,7 @@ def working_bytes(job: Job, sequence_parallel: bool, recompute: int, micro_batch
 
 
 def _one_replica(job: Job, **values: Any) -> Job:
-    settings = replace(job.settings, zero=False, given=frozenset(), kept=frozenset(), **values)
+    settings = job.settings.choosing(zero=False, pp=job.grid.pp, tp=job.grid.tp, **values).knowing(replicas=1)
     return Job(job.spec, settings, replace(job.grid, dp=1))
 
 

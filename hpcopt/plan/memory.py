@@ -183,7 +183,7 @@ def savings(job: Job) -> dict[str, int]:
     """For each technique in use, what the fullest rank would need more without it."""
     fullest = _fullest(job)
     without = {
-        name: replace(job, settings=replace(job.settings, **off)) for name, off in _SWITCHED_OFF.items()
+        name: replace(job, settings=job.settings.restating(**off)) for name, off in _SWITCHED_OFF.items()
     }
     without |= {name: replace(job, grid=replace(job.grid, **{name: 1})) for name in ("tp", "pp")}
     needed = {name: _fullest(other) for name, other in without.items() if other != job}

@@ -22,11 +22,11 @@ def _at_rank(question: Question, rank: int) -> Question:
 
 
 def _has_open_rank(question: Question) -> bool:
-    return question.settings.method != "full" and question.is_open("lora_rank")
+    return question.settings.method != "full" and question.settings.is_open("lora_rank")
 
 
 def _without_offload_first(question: Question) -> Iterator[Question]:
-    if question.is_open("offload"):
+    if question.settings.is_open("offload"):
         yield question.fixing(offload="none")
     yield question
 
@@ -56,5 +56,5 @@ def settle_method(question: Question) -> Question:
 
 def each_method(question: Question) -> list[Question]:
     """For a comparison. Adapters get the largest rank that fits, or the one that was given."""
-    asked = replace(question, settings=replace(question.settings, method="auto"))
+    asked = replace(question, settings=question.settings.restating(method="auto"))
     return [with_largest_rank(with_method(asked, method)) for method in METHODS]

@@ -6,14 +6,15 @@ from dataclasses import replace
 from itertools import islice
 from math import ceil, floor
 
-from hpcopt.config.settings import flag
+from hpcopt.config.option import Origin
+from hpcopt.config.settings import SEARCHED, flag
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.command import flag_words, telling_names
 from hpcopt.plan.gpus import GIB
 from hpcopt.plan.memory import Demand, Footprint, footprints, tightest
 from hpcopt.plan.methods import METHODS, RANKS, with_method
-from hpcopt.plan.search import MOST_UTILIZATION, SEARCHED, Question, anything_fits, best_layouts
+from hpcopt.plan.search import MOST_UTILIZATION, Question, anything_fits, best_layouts
 
 Change = tuple[str, Question]
 
@@ -31,7 +32,9 @@ def _freed(question: Question) -> Iterator[Change]:
 
 def _unkept(question: Question) -> Iterator[Change]:
     """For a layout that a checkpoint or a plan file brought."""
-    if kept := [name for name in SEARCHED if name in question.settings.kept]:
+    if kept := [
+        name for name in SEARCHED if question.settings.origin(name) in (Origin.CHECKPOINT, Origin.PLANNER)
+    ]:
         freed = question.opening(*kept)
         for other in best_layouts(freed):
             yield " ".join(flag_words(other.job.settings, telling_names(other.job, SEARCHED))), freed

@@ -8,21 +8,21 @@ from itertools import product
 from math import inf, log2, nextafter
 from typing import Any
 
-from hpcopt.config.settings import Settings
+from hpcopt.config.option import Origin
+from hpcopt.config.rules import check_settings
+from hpcopt.config.settings import OPTIONS, SWITCHES, Settings
+from hpcopt.engine.sizing import make_job
 from hpcopt.errors import InputError
-from hpcopt.layout.defaults import make_job
 from hpcopt.layout.grid import Position, tp_sizes
 from hpcopt.layout.job import Job, Part
-from hpcopt.layout.rules import check_settings
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.lower_bounds import layer_bytes, weight_bytes, working_bytes
 from hpcopt.plan.memory import Footprint, gpu_runtime, utilization
 from hpcopt.plan.rates import ASSUMED, DATASHEET, Rates
 from hpcopt.plan.timing import StepTime, TimeModel
+from hpcopt.strategy.choice import strategy_of
 
-SWITCHES = ("tp", "pp", "zero", "sequence_parallel", "recompute", "offload")
-SEARCHED = (*SWITCHES, "micro_batch_size")
 MOST_UTILIZATION = 0.95
 
 # How many times faster than plain data parallelism a layout must be to displace it: less for better rates.
@@ -43,19 +43,11 @@ class Question:
     limit: float
     """The share of memory that a layout may fill."""
 
-    def is_open(self, name: str) -> bool:
-        return name not in self.settings.given and name not in self.settings.kept
-
     def fixing(self, **values: Any) -> "Question":
-        settings = self.settings
-        return replace(self, settings=replace(settings, **values, kept=settings.kept | frozenset(values)))
+        return replace(self, settings=self.settings.choosing(**values))
 
     def opening(self, *names: str) -> "Question":
-        settings, defaults = self.settings, {name: getattr(Settings, name) for name in names}
-        freed = replace(
-            settings, **defaults, given=settings.given - set(names), kept=settings.kept - set(names)
-        )
-        return replace(self, settings=freed)
+        return replace(self, settings=self.settings.without(*names))
 
     def job(self) -> Job:
         """With the defaults for whatever is open."""
@@ -85,14 +77,14 @@ class _OnGrid:
         settings, grid = base.settings, base.grid
         micro, half = settings.micro_batch_size, -(-base.spec.layers // grid.pp // 2)
         options: dict[str, tuple[Any, ...]] = {
-            "zero": (False, True) if grid.dp > 1 and settings.strategy == "sync" else (False,),
+            "zero": (False, True) if grid.dp > 1 and strategy_of(settings).lockstep else (False,),
             "sequence_parallel": (False, True) if grid.tp > 1 else (False,),
             # Two segments recompute only half of the layers.
             "recompute": tuple(dict.fromkeys((0, *_SHORT_SEGMENTS, half))),
             "micro_batch_size": tuple(micro >> halvings for halvings in range(micro.bit_length())),
         }
         self._options: dict[str, tuple[Any, ...]] = {
-            name: values if question.is_open(name) else (getattr(settings, name),)
+            name: values if question.settings.is_open(name) else (getattr(settings, name),)
             for name, values in options.items()
         }
         self._options["offload"] = offloads
@@ -100,12 +92,18 @@ class _OnGrid:
     def _jobs(self, **narrowed: tuple[Any, ...]) -> Iterator[Job]:
         base, options = self._base, self._options | narrowed
         for values in product(*options.values()):
-            yield Job(base.spec, replace(base.settings, **dict(zip(options, values, strict=True))), base.grid)
+            yield Job(
+                base.spec,
+                base.settings.layered(Origin.PLANNER, dict(zip(options, values, strict=True))),
+                base.grid,
+            )
 
     def _rated(self, job: Job) -> Candidate:
         question, settings = self._question, job.settings
         time = question.time(job)
-        switched = sum(question.is_open(n) and getattr(settings, n) != getattr(Settings, n) for n in SWITCHES)
+        switched = sum(
+            question.settings.is_open(n) and getattr(settings, n) != OPTIONS[n].default for n in SWITCHES
+        )
         # Each doubling of a pipeline counts as a switch.
         cost = (
             time.total
@@ -115,7 +113,7 @@ class _OnGrid:
         if settings.micro_batch_size < self._base.settings.micro_batch_size:
             cost *= _COST_OF_A_SMALLER_BATCH
         # Outside sync the number of replicas shapes the result, so speed must not decide it.
-        return Candidate(job, time, (0 if settings.strategy == "sync" else -job.grid.dp, cost))
+        return Candidate(job, time, (0 if strategy_of(settings).lockstep else -job.grid.dp, cost))
 
     @cached_property
     def bound(self) -> tuple[int, float]:
@@ -135,7 +133,9 @@ class _OnGrid:
         for zero, (parallel, recompute), offload in product(options["zero"], working, weights):
             if weights[offload] + working[parallel, recompute] <= room:
                 values = {"zero": zero, "sequence_parallel": parallel, "recompute": recompute}
-                settings = replace(base.settings, **values, micro_batch_size=micro, offload=offload)
+                settings = base.settings.layered(
+                    Origin.PLANNER, values | {"micro_batch_size": micro, "offload": offload}
+                )
                 yield Job(base.spec, settings, base.grid)
 
     @property
@@ -206,8 +206,8 @@ def _bases(question: Question) -> list[Job]:
             f"Start a multiple of {plain.grid.tp} ranks on each node, or use --pp between nodes."
         )
     question = question.fixing(global_batch_size=plain.settings.global_batch_size)
-    tps = tp_sizes(spec, plain.settings.tp_uneven) if question.is_open("tp") else [plain.grid.tp]
-    pps = range(1, spec.layers + 1) if question.is_open("pp") else [plain.grid.pp]
+    tps = tp_sizes(spec, plain.settings.tp_uneven) if question.settings.is_open("tp") else [plain.grid.tp]
+    pps = range(1, spec.layers + 1) if question.settings.is_open("pp") else [plain.grid.pp]
     bases = []
     for tp, pp in product(tps, pps):
         if hardware.common_ranks % tp == 0 and hardware.ranks % (tp * pp) == 0:
@@ -218,7 +218,7 @@ def _bases(question: Question) -> list[Job]:
 
 def _tiers(question: Question) -> Iterator[list[_OnGrid]]:
     """Offload comes into question only where nothing fits without it."""
-    bases, open_ = _bases(question), question.is_open("offload")
+    bases, open_ = _bases(question), question.settings.is_open("offload")
     for offloads in (("none",), ("optimizer", "params")) if open_ else ((question.settings.offload,),):
         yield [_OnGrid(question, base, offloads) for base in bases]
 

@@ -6,6 +6,7 @@ from typing import get_args
 from hpcopt.layout.buffers import Category, format_bytes
 from hpcopt.plan.figures import Figures
 from hpcopt.plan.rates import ASSUMED, BANDWIDTH_SHARE, DATASHEET, MATMUL_SHARE
+from hpcopt.strategy.choice import STRATEGIES
 
 _TIMES = {
     "compute_s": "forward and backward",
@@ -102,7 +103,7 @@ def _layouts(plan: Figures) -> Iterator[str]:
     if any(row["step_s"] < rows[0]["step_s"] for row in rows):
         yield (
             "  A simpler layout wins unless another is clearly faster."
-            if plan["strategy"] == "sync"
+            if STRATEGIES[plan["strategy"]].lockstep
             else f"  Under {plan['strategy']} the layout with the most replicas wins."
         )
 

@@ -22,6 +22,7 @@ from hpcopt.optim.local import moment_names
 from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.rates import Rates
 from hpcopt.store.bench_file import Link
+from hpcopt.strategy.choice import strategy_of
 
 CALL_SECONDS = 20e-6
 """An assumption: what Python takes to start an operation. A GPU works meanwhile."""
@@ -119,7 +120,7 @@ class TimeModel:
             settings.device == "cuda",
         )
         self._batches = job.micro_batches
-        self._period = 1 if settings.strategy == "sync" else settings.sync_every
+        self._period = strategy_of(settings).period(settings)
         self._tokens = share(settings.global_batch_size, grid.dp, 0).size * settings.seq_len / self._batches
         self._forward, self._backward = self._pass(backward=False), self._pass(backward=True)
 
@@ -178,8 +179,11 @@ class TimeModel:
     def _tp_sums(self, stage: _Stage) -> float:
         """All-reduces of the stream for a micro-batch. Sequence parallelism gathers each norm's output again."""
         counts, again = self._counts, self._settings.sequence_parallel
-        redone = counts.branches * self._recomputed(stage) - counts.cut_short * self._segments(stage)
-        return (2 + again / 2) * counts.branches * stage.layers + redone + stage.first + stage.last
+        redone = counts.branches * self._recomputed(stage) - counts.cut_short * (
+            1 - again / 2
+        ) * self._segments(stage)
+        embedding = stage.first * (1 - again * (not self._full) / 2)  # A frozen one gathers no gradient.
+        return (2 + again / 2) * counts.branches * stage.layers + redone + embedding + stage.last
 
     def _stream_bytes(self, summed: bool = False) -> float:
         # MPI cannot add 16-bit floats.
@@ -245,9 +249,12 @@ class TimeModel:
         seconds = (
             _all_reduce(link, grid.dp, nbytes, ceil(self._trained(stage) / chunk_elements())) / self._period
         )
+        if self._on_gpu and settings.transport == "mpi":
+            # Each bucket crosses the bus twice, beside the sum of another.
+            seconds = max(seconds, 2 * nbytes / self._rates.host / self._period)
         if (
             self._on_gpu
-            and settings.strategy == "sync"
+            and strategy_of(settings).lockstep
             and not settings.zero
             and settings.offload != "params"
         ):

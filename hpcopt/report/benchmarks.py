@@ -8,11 +8,12 @@ from hpcopt.report.panels import GREY, Bars, Curves, Section, colour, stacked_ba
 from hpcopt.report.plots import Axis, Line, curves
 from hpcopt.store.bench_file import Benchmark, Figure
 from hpcopt.store.bench_tables import describe_machine, format_label, format_quantity, tables
+from hpcopt.strategy.choice import STRATEGIES
 
 _SIZE = Axis("message size", lambda size: format_label("bytes", round(size)), log_base=2)
 _SCOPES = {"within": "within a node", "between": "between nodes", "all": "over all ranks"}
 _OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "ping_pong")
-_WAYS = ("dp", "tp", "pp", "zero", "easgd", "async", "diloco")
+_WAYS = ("dp", "tp", "pp", "zero", *(name for name, kind in STRATEGIES.items() if not kind.lockstep))
 _MOST_BARS = 8
 
 
@@ -84,8 +85,8 @@ def _sweeps(benchmark: Benchmark, scope: str) -> Iterator[Curves | None]:
 
 
 def _way(figure: Figure) -> str:
-    strategy = figure.labels.get("strategy")
-    return str(figure.labels.get("layout") if strategy == "sync" else strategy)
+    strategy = str(figure.labels.get("strategy"))
+    return strategy if strategy in _WAYS else str(figure.labels.get("layout"))
 
 
 def _scaling(benchmark: Benchmark, scaling: str) -> Curves | None:

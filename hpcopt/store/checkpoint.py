@@ -16,11 +16,12 @@ from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import open_file, read_json, reporting_damage
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spans import Box, box_slices, cut, whole
+from hpcopt.layout.state import MODEL
 from hpcopt.layout.tensors import Tensor
+from hpcopt.strategy.choice import strategy_of
 
 KIND = "hpcopt checkpoint"
 FORMAT_VERSION = 2
-MODEL = "model"
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,6 @@ def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
 
 
-def replica_prefix(replica: int | None) -> str:
-    """Where a replica's own weights and optimizer state lie; under sync there is only the one set."""
-    return "" if replica is None else f"replicas/{replica}/"
-
-
 def require_finite(dataset: str, values: Values) -> None:
     """A finite gradient can still overflow a weight or a moment."""
     if not np.isfinite(values).all():
@@ -108,8 +104,7 @@ class Checkpoint:
     def steps_past_centre(self) -> int:
         """Local steps since the last exchange, which only the replicas hold."""
         settings, step = self.settings, self.state.step
-        periodic = settings.strategy in ("easgd", "diloco")
-        return step % settings.sync_every if periodic and step != settings.max_steps else 0
+        return 0 if step == settings.max_steps else strategy_of(settings).steps_past_centre(settings, step)
 
     def tokenizer_files(self) -> dict[str, str]:
         return dict(read_json(self._file, "tokenizer"))

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from hpcopt.backend.flat import Flat
+from hpcopt.engine.declare import state_specs
 from hpcopt.engine.engine import Engine
 from hpcopt.engine.state import Source, Values
 from hpcopt.hdf5.checksum import MODULUS, checksum
@@ -16,41 +17,26 @@ from hpcopt.hdf5.reader import mark, write_json
 from hpcopt.hdf5.writer import Dataset, ParallelFile
 from hpcopt.layout.buffers import FP32
 from hpcopt.layout.job import Job
-from hpcopt.layout.spans import Box, Span, box_shape
+from hpcopt.layout.spans import Box, box_shape
+from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.layout.tensors import Tensor
-from hpcopt.optim.local import moment_names
-from hpcopt.store.checkpoint import (
-    FORMAT_VERSION,
-    KIND,
-    MODEL,
-    Checkpoint,
-    RunState,
-    replica_prefix,
-    require_finite,
-)
-from hpcopt.strategy.choice import saved_names
+from hpcopt.store.checkpoint import FORMAT_VERSION, KIND, Checkpoint, RunState, require_finite
+from hpcopt.strategy.choice import strategy_of
 
 
-@dataclass(frozen=True)
-class _Share:
-    """What one rank writes of a group of tensors."""
+def _saved(job: Job, contents: str) -> list[StateSpec]:
+    """Shared state comes first, and so `/model` does."""
+    specs = sorted((spec for spec in state_specs(job) if spec.saved), key=lambda spec: not spec.shared)
+    return [spec for spec in specs if contents == "all" or _group(spec, 0) == MODEL]
 
-    group: str
-    flat: Flat
-    spans: Sequence[Span] | None
+
+def _group(spec: StateSpec, replica: int) -> str:
+    return f"{'' if spec.shared else f'replicas/{replica}/'}{spec.saved}"
 
 
 def _groups(job: Job) -> list[str]:
-    own = [MODEL, *(f"optimizer/{name}" for name in moment_names(job.settings))]
-    if job.settings.strategy == "sync":
-        return own
-    if job.settings.save_contents == "centre":
-        return [MODEL]
-    return [
-        MODEL,
-        *(f"strategy/{name}" for name in saved_names(job.settings)),
-        *(replica_prefix(replica) + group for replica in range(job.grid.dp) for group in own),
-    ]
+    specs = _saved(job, job.settings.save_contents)
+    return list(dict.fromkeys(_group(spec, replica) for replica in range(job.grid.dp) for spec in specs))
 
 
 def checkpoint_bytes(job: Job) -> int:
@@ -58,20 +44,10 @@ def checkpoint_bytes(job: Job) -> int:
     return len(_groups(job)) * job.whole_table.trained_parameters * FP32.itemsize
 
 
-def _shares(engine: Engine) -> Iterator[_Share]:
-    trained, part, centre = engine.state.trained, engine.part, engine.strategy.centre
-    prefix, spans = (
-        ("", part.replica_share) if centre is None else (replica_prefix(part.position.replica), None)
-    )
-    if centre is not None:
-        yield _Share(MODEL, centre, part.replica_share)
-        if part.job.settings.save_contents == "centre":
-            return
-    for name in saved_names(part.job.settings):
-        yield _Share(f"strategy/{name}", engine.state.flats[name], part.replica_share)
-    yield _Share(prefix + MODEL, trained.master, spans)
-    for name, flat in trained.moments.items():
-        yield _Share(f"{prefix}optimizer/{name}", flat, spans)
+def _flat(engine: Engine, spec: StateSpec) -> Flat:
+    flat = engine.strategy.centre if spec.place == "mpi" else engine.state.flats[spec.name]
+    assert flat
+    return flat
 
 
 def optimizer_states(engine: Engine) -> list[dict[str, Any]]:
@@ -88,9 +64,11 @@ def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[s
     sums = dict.fromkeys(datasets, 0)
     file = ParallelFile(path, datasets, world)
     with file.boxes() as writer:
-        for share in _shares(engine):
-            for tensor, box, values in engine.state.dump(share.flat, share.spans):
-                name = f"{share.group}/{tensor.name}"
+        for spec in _saved(job, job.settings.save_contents):
+            # The replicas divide the writing of what they share.
+            spans = engine.part.replica_share if spec.shared else None
+            for tensor, box, values in engine.state.dump(_flat(engine, spec), spans):
+                name = f"{_group(spec, engine.part.position.replica)}/{tensor.name}"
                 require_finite(name, values)
                 sums[name] += checksum(values, box)
                 writer.write(name, box, values)
@@ -112,7 +90,7 @@ def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[s
 
 def keeps_replicas(job: Job, checkpoint: Checkpoint) -> bool:
     """Whether each replica finds its own weights again, rather than restarting from the centre."""
-    return job.settings.strategy == "sync" or (
+    return strategy_of(job.settings).lockstep or (
         checkpoint.state.layout["dp"] == job.grid.dp and checkpoint.settings.save_contents == "all"
     )
 
@@ -145,15 +123,16 @@ class _WeightedSum:
         return total * np.float32(self.weight)
 
 
-def _restore_weights(engine: Engine, checkpoint: Checkpoint, prefix: str) -> None:
-    job, world = engine.part.job, engine.ranks.world
+def _restore_weights(engine: Engine, checkpoint: Checkpoint, weights: StateSpec) -> None:
+    job, world, replica = engine.part.job, engine.ranks.world, engine.part.position.replica
     if not _restarts_from_mean(job, checkpoint):
+        group = _group(weights, replica) if keeps_replicas(job, checkpoint) else MODEL
         with world.agreed():
-            engine.state.load_weights(checkpoint.source(prefix * keeps_replicas(job, checkpoint) + MODEL))
+            engine.state.load_weights(checkpoint.source(group))
         return
     # Each saved replica is read once, by one of the new ones.
-    saved, replica = checkpoint.state.layout["dp"], engine.part.position.replica
-    sources = [checkpoint.source(replica_prefix(old) + MODEL) for old in range(replica, saved, job.grid.dp)]
+    saved = checkpoint.state.layout["dp"]
+    sources = [checkpoint.source(_group(weights, old)) for old in range(replica, saved, job.grid.dp)]
     with world.agreed():
         engine.state.load_weights(_WeightedSum(sources, job.grid.dp / saved))
     engine.strategy.average()
@@ -164,17 +143,14 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
     part, state, strategy = engine.part, engine.state, engine.strategy
     saved = checkpoint.state.optimizers
     replica = part.position.replica % len(saved)
-    prefix = replica_prefix(None if strategy.lockstep else replica)
-    _restore_weights(engine, checkpoint, prefix)
+    weights = next(spec for spec in state_specs(part.job) if spec.saved == MODEL)
+    _restore_weights(engine, checkpoint, weights)
     with engine.ranks.world.agreed():
-        if checkpoint.settings.save_contents == "all":
-            engine.optimizer.count = saved[replica]["count"]
-            for name, flat in state.trained.moments.items():
-                state.load(flat, checkpoint.source(f"{prefix}optimizer/{name}"), part.updated)
-            for name in saved_names(part.job.settings):
-                state.load(state.flats[name], checkpoint.source(f"strategy/{name}"))
-        if strategy.centre is not None:
-            state.load(strategy.centre, checkpoint.source(MODEL), strategy.centre_share)
+        for spec in (spec for spec in _saved(part.job, checkpoint.settings.save_contents) if spec != weights):
+            spans = strategy.centre_share if spec.place == "mpi" else part.updated if spec.sharded else None
+            state.load(_flat(engine, spec), checkpoint.source(_group(spec, replica)), spans)
+    if checkpoint.settings.save_contents == "all":
+        engine.optimizer.count = saved[replica]["count"]
     if checkpoint.state.strategy:
         strategy.restore_totals(checkpoint.state.strategy)
     if checkpoint.settings.precision == part.job.settings.precision:

@@ -17,9 +17,10 @@ from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
 from hpcopt.layout.sharding import Tuning, tensor_table
 from hpcopt.layout.spec import ModelSpec
+from hpcopt.layout.state import MODEL
 from hpcopt.layout.tensors import TensorTable
 from hpcopt.model.random_weights import RandomWeights
-from hpcopt.store.checkpoint import MODEL, Checkpoint, list_checkpoints
+from hpcopt.store.checkpoint import Checkpoint, list_checkpoints
 from hpcopt.store.hf import peft_adapter
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
 from hpcopt.store.hf.source import ModelSource, NoModelError, find_model
@@ -154,7 +155,7 @@ def _on_base(model: TrainedModel, base: str | None) -> TrainedModel:
     if not model.has_adapters:
         raise InputError(f"--base would be ignored: {model.name} has no adapters. Drop it.")
     source = _with_weights(base, model.base_revision if base == model.settings.model else None)
-    settings = replace(model.settings, model=source.name, from_scratch=False)
+    settings = model.settings.restating(model=source.name, from_scratch=False)
     return replace(model, settings=settings, base_revision=source.revision)
 
 
@@ -177,7 +178,7 @@ def _from_adapter(folder: Path, base: str | None) -> TrainedModel:
     name = base or adapter.base
     with _finding_base(str(folder)):
         source = _with_weights(name, adapter.base_revision if base is None else None)
-    settings = replace(adapter.settings, model=source.name)
+    settings = adapter.settings.restating(model=source.name)
     files = tokenizer_files.model_files(folder if (folder / VOCABULARY).exists() else source.folder or folder)
     if source.folder and not (folder / GENERATION).exists():
         files[GENERATION] = tokenizer_files.model_files(source.folder)[GENERATION]
@@ -198,7 +199,7 @@ def _from_adapter(folder: Path, base: str | None) -> TrainedModel:
 def _from_plain_model(name: str) -> TrainedModel:
     """The tiny model is the one that `train` starts from."""
     source = find_model(TINY) if name == TINY else _with_weights(name)
-    settings = Settings(model=source.name, from_scratch=name == TINY)
+    settings = Settings.of(model=source.name, from_scratch=name == TINY)
     files = tokenizer_files.model_files(source.folder) if source.folder else tokenizer_files.byte_files()
     weights, stored = base_weights(source, settings), tuple(source.weight_files() if source.folder else ())
     return TrainedModel(

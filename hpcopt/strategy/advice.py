@@ -3,22 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from hpcopt.config.settings import Settings
-
-_LEAST_PULL = 0.01
-"""Below this share of the way in a period, the mean rule needs hundreds of periods to bring a replica back."""
 _MOST_BARS = 12
 _BAR_WIDTH = 30
-
-
-def warnings_at_start(settings: Settings, replicas: int) -> Iterator[str]:
-    pull = settings.learning_rate * settings.easgd_rho * settings.sync_every
-    if settings.strategy == "easgd" and settings.easgd_rule == "mean" and replicas > 1 and pull < _LEAST_PULL:
-        yield (
-            f"--easgd-rule mean is too weak here to hold the replicas together: learning rate x rho x "
-            f"sync-every is {pull:.2g}, and below {_LEAST_PULL} they drift apart and their mean trains badly. "
-            "Use --easgd-rule paper, whose pull does not depend on the learning rate."
-        )
 
 
 def warnings_about(totals: Mapping[str, Any]) -> Iterator[str]:

@@ -3,13 +3,16 @@
 import math
 from collections import Counter as Tally
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from hpcopt.backend.flat import walk
 from hpcopt.comm.window import Counter, Progress, Window
-from hpcopt.layout.rules import mixing_ratio
+from hpcopt.config.settings import Settings, StrategyConfig
+from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.spans import intersect
+from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.strategy.base import Figures, Member, Strategy, Work
 from hpcopt.strategy.shared_centre import SharedCentre
 
@@ -17,7 +20,33 @@ from hpcopt.strategy.shared_centre import SharedCentre
 class AsyncSgd(Strategy):
     """A push's staleness is the number of other replicas' pushes that were admitted since its pull."""
 
+    one_sided = True
     centre: SharedCentre
+
+    @classmethod
+    def defaults(cls, settings: StrategyConfig, replicas: int) -> dict[str, Any]:
+        return {
+            "max_staleness": max(10, 2 * replicas),
+            "expected_staleness": replicas - 1,
+            "push_weight": 1 / replicas,
+            # Stale pushes add momentum of their own, and on top of 0.9 the centre overshoots.
+            **({"adam_beta1": 0.6} if replicas > 1 else {}),
+        }
+
+    @classmethod
+    def state(cls, settings: StrategyConfig) -> list[StateSpec]:
+        return [
+            StateSpec("centre", "strategy", place="mpi", saved=MODEL),
+            StateSpec("pulled", "strategy", shared=False),
+        ]
+
+    @classmethod
+    def buffers(cls, settings: Settings, size: int, chunk: int, replicas: int) -> list[Buffer]:
+        return [
+            Buffer("strategy.chunk", (chunk,), FP32, "strategy", phase="update"),
+            *[Buffer("strategy.host_chunk", (chunk,), FP32, "strategy", "host")] * (settings.device != "cpu"),
+            Buffer("strategy.window", (-(-size // replicas),), FP32, "strategy", "mpi"),
+        ]
 
     def __init__(self, member: Member) -> None:
         super().__init__(member)
@@ -89,7 +118,7 @@ class AsyncSgd(Strategy):
 
     def pull_centre(self, whole: bool = False) -> None:
         member = self.member
-        ratio = 1.0 if whole else mixing_ratio(member.settings, member.peers.size)
+        ratio = 1.0 if whole else member.settings.mixing(member.peers.size)
         # Counted first, so that a push that this pull may have missed in part counts as unseen.
         self._pushes_at_pull = member.replica.bcast(self._pushes.read() if self._leads else 0)
         for _, centre, x in walk(member.owned, (self.centre, "read"), (member.state.master, "update")):

@@ -1,16 +1,18 @@
 """What a strategy is given, and what the training loop asks of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.transport import Transport
-from hpcopt.config.settings import Settings
+from hpcopt.config.settings import Settings, StrategyConfig
+from hpcopt.layout.buffers import Buffer
 from hpcopt.layout.spans import Span
+from hpcopt.layout.state import StateSpec
 from hpcopt.optim.local import Pull, Trained
 
 Figures = dict[str, Any]
@@ -20,7 +22,7 @@ Figures = dict[str, Any]
 class Member:
     """One rank of one replica, as far as a strategy sees it."""
 
-    settings: Settings
+    settings: StrategyConfig
     backend: Backend
     world: Group
     replica: Group
@@ -62,11 +64,46 @@ class Work:
 class Strategy:
     """Replicas work alone until a *meeting*, which falls on the same step for all of them.
 
-    Every method is called on all ranks of a replica; `start`, `meet`, `totals` and `close` on all replicas.
+    Its traits are the class's own attributes and methods, so that plans and files can read them.
+    Every other method is called on all ranks of a replica; `start`, `meet`, `totals` and `close` on all replicas.
     """
 
-    lockstep = False
+    lockstep: ClassVar[bool] = False
     """Whether replicas share one gradient, one loss and one optimizer state."""
+    one_sided: ClassVar[bool] = False
+    """Whether replicas exchange through MPI windows, each at its own pace, so that no run repeats another."""
+    traffic: ClassVar[str] = "centre"
+    """What travels between replicas."""
+
+    @classmethod
+    def defaults(cls, settings: StrategyConfig, replicas: int) -> dict[str, Any]:
+        """Those that differ from the options' own."""
+        return {}
+
+    @classmethod
+    def state(cls, settings: StrategyConfig) -> list[StateSpec]:
+        """What it keeps beside the replica's weights. That on the device moves with the optimizer's state."""
+        return []
+
+    @classmethod
+    def buffers(cls, settings: Settings, size: int, chunk: int, replicas: int) -> list[Buffer]:
+        """Its other memory, for `size` trained elements."""
+        return []
+
+    @classmethod
+    def period(cls, settings: StrategyConfig) -> int:
+        """Steps between exchanges."""
+        return 1 if cls.lockstep else settings.sync_every
+
+    @classmethod
+    def steps_past_centre(cls, settings: StrategyConfig, step: int) -> int:
+        """Of an unfinished run at a meeting: the steps that only the replicas hold."""
+        return 0
+
+    @classmethod
+    def warnings(cls, settings: Settings, replicas: int) -> Iterator[str]:
+        return iter(())
+
     centre: Flat | None = None
     """The model that is evaluated and exported, where that is not the replica's own."""
     centre_share: Sequence[Span]
@@ -102,13 +139,6 @@ class Strategy:
 
     def between_layers(self) -> None:
         """A chance to serve other replicas during a long step."""
-
-    def gradients_final(self, start: int) -> None:
-        """The step's gradients will not change any more from this element on."""
-
-    def reduce_gradients(self, sum_copies: Callable[[], None]) -> None:
-        """Completes the gradients; `sum_copies` adds up the parts that a replica's ranks hold."""
-        sum_copies()
 
     def after_update(self) -> Figures:
         """Also called after a skipped update. Returns figures for this replica's work."""

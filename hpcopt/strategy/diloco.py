@@ -1,6 +1,10 @@
 """DiLoCo (Douillard et al. 2023): an outer optimizer takes the replicas' mean change as its gradient."""
 
+from typing import Any
+
 from hpcopt.backend.ops import SgdStep
+from hpcopt.config.settings import StrategyConfig
+from hpcopt.layout.state import StateSpec
 from hpcopt.strategy.periodic import MOVE, Periodic
 
 OUTER_MOMENTUM = "outer_momentum"
@@ -8,6 +12,15 @@ OUTER_MOMENTUM = "outer_momentum"
 
 class Diloco(Periodic):
     """An exchange does d = mean(x) - c, v = m v - d, c += rate (d - m v), and then x = c."""
+
+    @classmethod
+    def defaults(cls, settings: StrategyConfig, replicas: int) -> dict[str, Any]:
+        return {"sync_every": 5}
+
+    @classmethod
+    def state(cls, settings: StrategyConfig) -> list[StateSpec]:
+        momentum = StateSpec(OUTER_MOMENTUM, "strategy", saved=f"strategy/{OUTER_MOMENTUM}")
+        return super().state(settings) + [momentum] * bool(settings.outer_momentum)
 
     def _exchange(self) -> None:
         member, ops, settings = self.member, self.member.backend.ops, self.member.settings

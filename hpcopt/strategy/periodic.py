@@ -7,27 +7,38 @@ from itertools import cycle
 
 from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import Array
-from hpcopt.config.settings import Settings
-from hpcopt.layout.buffers import FP32, Buffer
+from hpcopt.config.settings import Settings, StrategyConfig
+from hpcopt.layout.buffers import FP32, FP64, Buffer
 from hpcopt.layout.spans import Span, intersect
+from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.strategy.base import Figures, Member, Strategy
 
 SPREAD, MOVE = 0, 1
 _NEXT_CHUNK = "strategy.next_chunk"
 
 
-def declare_overlap(settings: Settings, chunk: int, replicas: int) -> list[Buffer]:
-    """Room to prepare one bucket while the last is summed. Offloaded state opens only one at a time."""
-    periodic = settings.strategy in ("easgd", "diloco")
-    if periodic and replicas > 1 and settings.device != "cpu" and settings.offload == "none":
-        return [Buffer(_NEXT_CHUNK, (chunk,), FP32, "strategy", phase="update")]
-    return []
-
-
 class Periodic(Strategy, ABC):
     """Every replica holds the same centre, which changes only at an exchange."""
 
     centre: Flat
+
+    @classmethod
+    def state(cls, settings: StrategyConfig) -> list[StateSpec]:
+        return [StateSpec("centre", "strategy", saved=MODEL)]
+
+    @classmethod
+    def buffers(cls, settings: Settings, size: int, chunk: int, replicas: int) -> list[Buffer]:
+        # A second chunk is prepared while the first is summed. Offloaded state opens only one at a time.
+        overlaps = replicas > 1 and settings.device != "cpu" and settings.offload == "none"
+        return [
+            Buffer("strategy.chunk", (chunk,), FP32, "strategy", phase="update"),
+            Buffer("strategy.squares", (2,), FP64, "strategy"),
+            *[Buffer(_NEXT_CHUNK, (chunk,), FP32, "strategy", phase="update")] * overlaps,
+        ]
+
+    @classmethod
+    def steps_past_centre(cls, settings: StrategyConfig, step: int) -> int:
+        return step % settings.sync_every
 
     def __init__(self, member: Member) -> None:
         super().__init__(member)

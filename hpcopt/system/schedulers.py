@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from hpcopt.config.durations import seconds_of
+from hpcopt.config.units import seconds_of
 
 _FLUX_UNLIMITED = 2**32 - 1
 

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from hpcopt.config.durations import read_seconds
+from hpcopt.config.units import read_seconds
 from hpcopt.system.schedulers import job_seconds_left
 
 _SECONDS_TO_EXIT = 2.0

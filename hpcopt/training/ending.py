@@ -24,9 +24,7 @@ def finish(session: Session, loop: Loop) -> Ending:
     """Collective. Runs the loop to its end."""
     try:
         loop.run()
-        with session.engine.ranks.world.agreed():
-            if session.engine.read_error:
-                raise session.engine.read_error
+        session.engine.raise_read_error()
         if loop.step < (session.job.settings.max_steps or 0) or loop.evaluation_due:
             return Ending("stopped", whereabouts=_whereabouts(session, loop, completed=False))
         _check_final_model(session, loop)
@@ -43,6 +41,7 @@ def _check_final_model(session: Session, loop: Loop) -> None:
     engine, world = session.engine, session.engine.ranks.world
     updates = loop.step * (1 if engine.strategy.lockstep else session.job.grid.dp)
     if world.bcast(loop.totals.skipped) >= updates:
+        loop.saver.fallback = None  # A resume would have no step left in which to do better.
         raise DivergenceError("No update was made, since no step had a finite loss and gradient.")
     held_out = len(session.corpus.held_out) > 0
     if held_out and loop.totals.eval_loss is not None:

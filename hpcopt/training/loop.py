@@ -1,9 +1,8 @@
 """The training loop. Replicas work at their own pace from one meeting to the next."""
 
 import time
-from typing import Any
 
-from hpcopt.engine.engine import Reader
+from hpcopt.engine.runner import Reader
 from hpcopt.errors import DivergenceError
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.spans import share
@@ -136,7 +135,7 @@ class Loop:
         started, communicated = time.perf_counter(), self._world.clock.seconds
         batch, data = self._session.sequences_of(work.step), self._session.corpus.train
         mine = share(batch.size, self._session.job.grid.dp, work.share)
-        rate = learning_rate(self._settings, work.step)
+        rate = learning_rate(self._settings, work.step, self._last)
         outcome = self._engine.step(self._reader(data.__getitem__, batch.start), mine, work.step, rate)
         if outcome.interrupted:
             self._make_urgent_requests()
@@ -248,9 +247,3 @@ class Loop:
             self.saver.save(self.step, excess, self.totals, self._log.ahead())
             self._unsaved = False
         self._deadline.saved(time.monotonic() - started)
-
-
-def train(*arguments: Any, **named: Any) -> Any:
-    import importlib
-
-    return importlib.import_module("hpcopt.training.run").train(*arguments, **named)

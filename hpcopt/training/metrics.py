@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from hpcopt.comm.mailbox import Mailbox
-from hpcopt.engine.engine import Engine, Outcome
+from hpcopt.engine.engine import Engine
+from hpcopt.engine.runner import Outcome
 from hpcopt.store.metrics_file import MetricsFile
 from hpcopt.strategy.base import Figures, Work
 from hpcopt.system.console import Display
@@ -42,7 +43,8 @@ class Result:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Result":
-        return cls(**stored | {"work": Work(**stored["work"]), "outcome": Outcome(**stored["outcome"])})
+        rest = (stored[name] for name in ("learning_rate", "seconds", "comm_seconds"))
+        return cls(Work(**stored["work"]), Outcome(**stored["outcome"]), *rest)
 
 
 def finite_or_none(value: Any) -> Any:

@@ -5,18 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
 
+from hpcopt.backend.base import Backend
 from hpcopt.backend.cpu import memory as host_memory
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.plan.command import with_plan
+from hpcopt.plan.command import with_plan_file
 from hpcopt.plan.figures import Figures, figures_of
-from hpcopt.plan.gpus import described_memory, recognise
+from hpcopt.plan.gpus import recognise
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.memory import footprints, gpu_runtime, tightest
 from hpcopt.plan.methods import settle_method
@@ -25,6 +24,8 @@ from hpcopt.plan.remedies import explain_misfit
 from hpcopt.plan.search import Question, best_layouts, closest_layout
 from hpcopt.plan.this_machine import local_node
 from hpcopt.store.plan_file import read_plan
+from hpcopt.strategy.choice import strategy_of
+from hpcopt.system.paths import user_path
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class NodeReport:
     """What one node's ranks see."""
 
     node: Node
@@ -46,25 +47,24 @@ class Sighting:
     """One for each rank, or none."""
 
 
-def _look(settings: Settings, backend: Any, node: Group) -> Sighting | None:
+def _report(settings: Settings, backend: Backend, node: Group) -> NodeReport | None:
     """Collective. The node's first rank gets the result."""
     card = None
-    if not backend.on_host:
-        free = backend.free_bytes()
-        card = Card(backend.description, backend.uuid, described_memory(backend.description) or free, free)
+    if gpu := backend.gpu:
+        card = Card(gpu.name, gpu.uuid, gpu.total_bytes, backend.free_bytes() or 0)
     cards, resident = zip(*node.allgather((card, host_memory.peak_bytes())), strict=True)
     if node.rank:
         return None
     free = host_memory.free_bytes()
     now = None if free is None else free + sum(resident)
-    return Sighting(local_node(node.size, settings.offload_dir), now, cards if card else ())
+    return NodeReport(local_node(node.size, settings.offload_dir), now, cards if card else ())
 
 
-def hardware_of(sightings: Sequence[Sighting]) -> tuple[Hardware, Hardware]:
+def hardware_of(reports: Sequence[NodeReport]) -> tuple[Hardware, Hardware]:
     """The hardware as it is built, and as much of it as is free now."""
-    built = Hardware("cpu", tuple(seen.node for seen in sightings))
-    now = Hardware("cpu", tuple(replace(seen.node, host_bytes=seen.host_now) for seen in sightings))
-    cards = [card for seen in sightings for card in seen.cards]
+    built = Hardware("cpu", tuple(report.node for report in reports))
+    now = Hardware("cpu", tuple(replace(report.node, host_bytes=report.host_now) for report in reports))
+    cards = [card for report in reports for card in report.cards]
     if not cards:
         return built, now
     sharers = Counter(card.uuid for card in cards)
@@ -107,7 +107,7 @@ def choose(
     job = usual = _fitting(question)
     if job is None or tightest(footprints(job), now).utilization > 1:
         question = replace(question, hardware=now)
-        if usual and settings.strategy != "sync":
+        if usual and not strategy_of(settings).lockstep:
             question = question.fixing(tp=usual.grid.tp, pp=usual.grid.pp)
         if (job := _fitting(question)) is None:
             raise _misfit(question)
@@ -118,14 +118,14 @@ def choose(
     figures = figures_of(replace(question, limit=1.0), job)
     if (demand := tightest(footprints(job), question.hardware)).utilization > question.limit:
         warnings.append(f"Memory is tight: {demand}, which is over --target-utilization {question.limit:g}.")
-    return replace(job, settings=replace(job.settings, kept=settings.kept)), figures, warnings
+    return job, figures, warnings
 
 
 def take_plan(settings: Settings, world: Group, warn: Callable[[str], None]) -> Settings:
     """Collective. Fills in what `--plan` holds."""
     if (name := settings.plan) is None:
         return settings
-    filled, ranks = world.once(lambda: (with_plan(settings), read_plan(Path(name).expanduser()).grid.size))
+    filled, ranks = world.once(lambda: (with_plan_file(settings), read_plan(user_path(name)).grid.size))
     if ranks != world.size:
         warn(
             f"{name} was planned for {ranks:,} ranks and this job has {world.size:,}, so its figures do not hold."
@@ -140,11 +140,16 @@ def return_freed_memory() -> None:
 
 
 def plan_run(
-    spec: ModelSpec, settings: Settings, backend: Any, world: Group, node: Group, warn: Callable[[str], None]
+    spec: ModelSpec,
+    settings: Settings,
+    backend: Backend,
+    world: Group,
+    node: Group,
+    warn: Callable[[str], None],
 ) -> tuple[Job, Figures]:
     """Collective. One rank decides, so that all agree."""
-    sightings = [seen for seen in world.allgather(_look(settings, backend, node)) if seen]
-    job, figures, warnings = world.once(lambda: choose(spec, settings, *hardware_of(sightings)))
+    reports = [report for report in world.allgather(_report(settings, backend, node)) if report]
+    job, figures, warnings = world.once(lambda: choose(spec, settings, *hardware_of(reports)))
     for warning in warnings:
         warn(warning)
     return job, figures

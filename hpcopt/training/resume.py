@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import fields, replace
 from pathlib import Path
 
 from hpcopt.comm.group import Group
-from hpcopt.config.durations import read_seconds
-from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.config.layers import with_checkpoint, with_first_attempt
+from hpcopt.config.rules import check_values
+from hpcopt.config.settings import Settings
 from hpcopt.data.corpus import Corpus
 from hpcopt.data.prepare import describe_change
 from hpcopt.errors import DamagedFileError, InputError
@@ -26,56 +26,36 @@ from hpcopt.store.run_folder import (
     origin_of,
     resume_point,
 )
+from hpcopt.system.paths import user_path
 from hpcopt.system.watchdog import Watchdog
-
-_LENGTH = frozenset({"max_steps", "epochs"})
-_LAYOUT = frozenset(
-    {"tp", "pp", "tp_uneven", "sequence_parallel", "zero", "recompute", "offload", "micro_batch_size"}
-)
-_MAY_MOVE = frozenset({"model", "data", "eval_data", "chat_template"})
-"""Paths, whose content is compared instead."""
-_FOLLOW_REPLICAS = frozenset(
-    {"sync_every", "easgd_rho", "max_staleness", "expected_staleness", "push_weight"}
-)
-_CARRIED_ON = frozenset(
-    {"precision", "deterministic", "save_every", "save_contents", "keep_checkpoints", "eval_every"}
-)
-_SHAPING = (
-    frozenset(name for name, option in OPTIONS.items() if option.group not in ("layout", "run"))
-    - _LENGTH
-    - _LAYOUT
-    - _MAY_MOVE
-)
 
 
 def _named_folder(settings: Settings) -> Path | None:
     if "output_dir" in settings.given:
-        return Path(settings.output_dir).expanduser()
+        return user_path(settings.output_dir)
     if settings.resume == "auto":
         raise InputError("--resume auto needs --output-dir, the folder of the run. Add it.")
     if settings.resume and Path(settings.resume).parent.name == CHECKPOINTS:
-        return Path(settings.resume).expanduser().parent.parent
+        return user_path(settings.resume).parent.parent
     return None
 
 
-def check_times(settings: Settings) -> float:
-    """Returns the hang timeout."""
-    read_seconds(settings.time_limit or "0", "--time-limit")
-    return read_seconds(settings.hang_timeout, "--hang-timeout")
-
-
 @contextmanager
-def claim_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFolder | None, Watchdog]]:
-    """Comes before any look at the folder, so that what is seen there stays true. Rank 0 holds the claim."""
+def lock_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFolder | None, Watchdog]]:
+    """Comes before any look at the folder, so that what is seen there stays true. Rank 0 holds the lock."""
     with ExitStack() as stack:
         with world.agreed():
-            timeout = check_times(settings)
+            check_values(settings)
             folder, named = None, _named_folder(settings)
             if world.rank == 0:
                 folder = RunFolder(named) if named else RunFolder.named_after(settings.model)
                 stack.callback(folder.close)
         path = world.bcast(folder.path if folder else Path())
-        yield path, folder, stack.enter_context(closing(Watchdog(timeout, path / PULSE, world.rank)))
+        yield (
+            path,
+            folder,
+            stack.enter_context(closing(Watchdog(settings.hang_seconds, path / PULSE, world.rank))),
+        )
 
 
 def _same_file(path: Path, other: Path | None) -> bool:
@@ -85,7 +65,7 @@ def _same_file(path: Path, other: Path | None) -> bool:
 def _candidates(settings: Settings, folder: Path) -> list[Path]:
     """Newest first. Refuses whatever would overwrite a run."""
     own, origin = list_checkpoints(folder), origin_of(folder)
-    named = None if settings.resume in (None, "auto") else Path(str(settings.resume)).expanduser()
+    named = None if settings.resume in (None, "auto") else user_path(str(settings.resume))
     if named and named.is_dir():
         raise InputError(f"--resume {named} is a folder.", f"Use --resume auto --output-dir {named}.")
     # The command that made a branch goes on with it, even once the other run has pruned that checkpoint.
@@ -151,7 +131,7 @@ def find_checkpoint(
 
 def _check_same_origin(name: str, checkpoint: Checkpoint) -> None:
     """A full fine-tune keeps nothing of its first weights to compare, so the name must do. A folder may move."""
-    saved, path = checkpoint.settings, Path(name).expanduser()
+    saved, path = checkpoint.settings, user_path(name)
     before = Path(saved.model)
     if saved.method != "full" or saved.from_scratch or name == saved.model:
         return
@@ -163,56 +143,31 @@ def _check_same_origin(name: str, checkpoint: Checkpoint) -> None:
         )
 
 
-def inherit(settings: Settings, checkpoint: Checkpoint, ranks: int, folder: Path) -> Settings:
-    """Takes from the checkpoint what the user left open, and refuses a change to what shaped the run."""
-    saved = checkpoint.settings
-    if settings.method == "auto":  # It chose once, and the checkpoint holds the outcome.
-        settings = replace(settings, method=saved.method)
-    diverged = has_diverged(folder) or has_diverged(checkpoint.path.parent.parent)
-    lowered = {"learning_rate"} if diverged and settings.learning_rate < saved.learning_rate else set()
-    for name in sorted((_SHAPING & settings.given) - lowered):
-        if getattr(settings, name) != getattr(saved, name):
-            raise InputError(
-                f"{flag(name)} is {getattr(settings, name)}, but {checkpoint.path} was trained with "
-                f"{getattr(saved, name)}. Drop the flag to go on, or export the run and start a new one from it."
-            )
-    names = set(_SHAPING | _MAY_MOVE | _CARRIED_ON)
-    if not settings.given & _LENGTH:
-        names |= _LENGTH
-    same_grid = all(getattr(settings, name) == getattr(saved, name) for name in settings.given & {"tp", "pp"})
-    if same_grid and ranks % (saved.tp * saved.pp) == 0:
-        offload = settings.offload if "offload" in settings.given else saved.offload
-        names |= _LAYOUT - ({"micro_batch_size"} - saved.given)
-        names |= {"offload_dir"} if "none" not in (saved.offload, offload) else set()
-    names -= settings.given
-    settings = replace(settings, **{name: getattr(saved, name) for name in names})
-    if ranks != checkpoint.state.layout["dp"] * settings.tp * settings.pp:
-        names -= _FOLLOW_REPLICAS - saved.given
-    return replace(settings, kept=frozenset(names), given=settings.given | (names & saved.given))
-
-
-def start_again(settings: Settings, folder: Path, warn: Callable[[str], None]) -> Settings:
-    """For a run that ended before its first checkpoint. Flags that describe a run replace it; none repeat it."""
+def with_earlier_jobs(
+    settings: Settings, folder: Path, checkpoint: Checkpoint | None, ranks: int, warn: Callable[[str], None]
+) -> Settings:
+    """Adds the layer that the checkpoint leaves, or else a job that ended before its first."""
+    diverged = has_diverged(folder)
+    if checkpoint:
+        path, replicas = checkpoint.path, checkpoint.state.layout["dp"]
+        diverged |= has_diverged(path.parent.parent)
+        return with_checkpoint(
+            settings, checkpoint.settings, path, saved_replicas=replicas, ranks=ranks, diverged=diverged
+        )
     if not holds_run(folder):
         return settings
     warn(f"{folder} has no checkpoint yet, so its run starts again from step 0.")
-    remedies = {"learning_rate"} if has_diverged(folder) else set()
-    if (settings.given - remedies) & (_SHAPING | _MAY_MOVE) or not (folder / PLAN).exists():
+    if not (folder / PLAN).exists():
         return settings
-    saved = read_plan(folder / PLAN).settings
-    names = saved.given & (_SHAPING | _MAY_MOVE | _LENGTH | _LAYOUT | _CARRIED_ON | {"offload_dir"})
-    names -= settings.given
-    return replace(settings, **{name: getattr(saved, name) for name in names}, given=settings.given | names)
+    return with_first_attempt(settings, read_plan(folder / PLAN).settings, diverged)
 
 
 def check_same_model(spec: ModelSpec, name: str, checkpoint: Checkpoint) -> None:
-    for field in fields(spec):
-        now, then = getattr(spec, field.name), getattr(checkpoint.spec, field.name)
-        if now != then:
-            raise InputError(
-                f"--model {name} has {field.name} {now}, but {checkpoint.path} was trained with {then}. "
-                f"Use the model that it came from, {checkpoint.settings.model}."
-            )
+    for field, now, then in spec.differences(checkpoint.spec):
+        raise InputError(
+            f"--model {name} has {field} {now}, but {checkpoint.path} was trained with {then}.",
+            f"Use the model that it came from, {checkpoint.settings.model}.",
+        )
     _check_same_origin(name, checkpoint)
 
 
@@ -226,8 +181,7 @@ def check_same_base(fingerprint: str | None, name: str, checkpoint: Checkpoint) 
 
 def check_same_data(corpus: Corpus, checkpoint: Checkpoint) -> None:
     if corpus.fingerprint != checkpoint.state.data_fingerprint:
-        change = describe_change(checkpoint.state.data_sources, corpus.sources)
         raise InputError(
-            f"{change or 'The tokens of the data have changed'} since {checkpoint.path} was saved. "
-            "Put the data and its tokenizer back as they were, or export the run and start a new one from it."
+            describe_change(checkpoint.state.data_sources, corpus.sources, checkpoint.path),
+            "Put the data and its tokenizer back as they were, or export the run and start a new one from it.",
         )

@@ -3,31 +3,29 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from hpcopt.backend.base import Backend
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data.corpus import Corpus, open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.tokenizer import Tokenizer, load_tokenizer
 from hpcopt.engine.declare import declare
-from hpcopt.engine.device import open_device, start_backend
+from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.engine import Engine
 from hpcopt.engine.memory import Memory
+from hpcopt.engine.sizing import with_length
 from hpcopt.engine.state import Source
 from hpcopt.errors import InputError
 from hpcopt.hdf5.checksum import MODULUS
-from hpcopt.layout.defaults import with_length
 from hpcopt.layout.job import Job, Part
-from hpcopt.layout.rules import check_settings
 from hpcopt.layout.spans import Span
 from hpcopt.model.random_weights import RandomWeights
 from hpcopt.plan.command import switches_in_use, with_absolute_paths
 from hpcopt.plan.figures import Figures
-from hpcopt.plan.search import SEARCHED
 from hpcopt.plan.text import describe_fit
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import Checkpoint, RunState
@@ -36,7 +34,7 @@ from hpcopt.store.hf.weights import base_weights
 from hpcopt.store.kept_tokenizer import files_to_keep
 from hpcopt.store.plan_file import write_plan
 from hpcopt.store.run_folder import EVAL_TOKENS, PLAN, TOKENS, RunFolder, holds_run
-from hpcopt.strategy.advice import warnings_at_start
+from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Display, progress_bar
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training import resume
@@ -109,7 +107,7 @@ def shortfall(settings: Settings, resumed: RunState | None) -> int:
 @contextmanager
 def open_session(settings: Settings, world: Group, display: Display) -> Iterator[Session]:
     with ExitStack() as stack:
-        yield _Opening(world, display, stack).open(settings)
+        yield _Setup(world, display, stack).open(settings)
 
 
 def tokenizer_for(source: ModelSource, settings: Settings) -> Tokenizer:
@@ -120,7 +118,11 @@ def tokenizer_for(source: ModelSource, settings: Settings) -> Tokenizer:
     return load_tokenizer(source.folder, settings.chat_template)
 
 
-class _Opening:
+def _tiny_from_scratch(settings: Settings) -> Settings:
+    return settings.restating(from_scratch=True) if settings.model.lower() == TINY else settings
+
+
+class _Setup:
     def __init__(self, world: Group, display: Display, stack: ExitStack) -> None:
         self._world, self._display, self._stack = world, display, stack
         self._checkpoint: Checkpoint | None = None
@@ -129,10 +131,10 @@ class _Opening:
         world, stack = self._world, self._stack
         node = world.split_by_node()
         settings = take_plan(settings, world, self._display.warn)
-        path, folder, watchdog = stack.enter_context(resume.claim_folder(settings, world))
-        settings = self._settle(replace(settings, output_dir=str(path.absolute())), path, folder)
+        path, folder, watchdog = stack.enter_context(resume.lock_folder(settings, world))
+        settings = self._resolve(settings.restating(output_dir=str(path.absolute())), path, folder)
         source, base = self._find_model(settings)
-        backend, settings, reason = open_device(replace(settings, model=source.name), world, node)
+        backend, settings, reason = open_device(settings.restating(model=source.name), world, node)
         job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
         ranks = Ranks.arrange(world, node, job.grid)
         corpus, tokenizer_files = self._open_data(job.settings, source, path)
@@ -162,22 +164,21 @@ class _Opening:
             figures,
         )
 
-    def _settle(self, settings: Settings, path: Path, folder: RunFolder | None) -> Settings:
-        self._checkpoint = resume.find_checkpoint(settings, path, self._world, self._display.warn)
-        if self._checkpoint is None:
-            settings = self._world.once(partial(resume.start_again, settings, path, self._display.warn))
-        with self._world.agreed():
-            if settings.model.lower() == TINY and (self._checkpoint is None or "model" in settings.given):
-                settings = replace(settings, from_scratch=True)
-            if self._checkpoint:
-                self._stack.callback(self._checkpoint.close)
-                if folder and not holds_run(path):
-                    folder.record_origin(self._checkpoint.path)
-                planned = settings.kept & frozenset(SEARCHED)
-                settings = resume.inherit(settings, self._checkpoint, self._world.size, path)
-                settings = replace(settings, kept=settings.kept | planned)
-            check_settings(settings)
-        return settings
+    def _resolve(self, settings: Settings, path: Path, folder: RunFolder | None) -> Settings:
+        world, warn = self._world, self._display.warn
+        self._checkpoint = checkpoint = resume.find_checkpoint(settings, path, world, warn)
+        if checkpoint:
+            self._stack.callback(checkpoint.close)
+
+        def resolve() -> Settings:
+            if checkpoint and folder and not holds_run(path):
+                folder.record_origin(checkpoint.path)
+            asked = _tiny_from_scratch(settings) if "model" in settings.given else settings
+            resolved = _tiny_from_scratch(resume.with_earlier_jobs(asked, path, checkpoint, world.size, warn))
+            check_settings(resolved)
+            return resolved
+
+        return world.once(resolve)
 
     def _find_model(self, settings: Settings) -> tuple[ModelSource, Source | None]:
         """A resumed full fine-tune needs nothing of the weights that it started from."""
@@ -247,7 +248,7 @@ class _Opening:
             say(line)
         threads = f", {s.threads} thread{'s' * (s.threads > 1)} a rank" if backend.on_host else ""
         say(f"Device: {backend.description} ({reason}), {s.precision}{threads}")
-        exchange = "" if s.strategy == "sync" else f" every {s.sync_every} step{'s' * (s.sync_every > 1)}"
+        exchange = "" if strategy_of(s).lockstep else f" every {s.sync_every} step{'s' * (s.sync_every > 1)}"
         say(f"Layout: tp {grid.tp} x pp {grid.pp} x dp {grid.dp}, {s.strategy}{exchange}")
         if switches := switches_in_use(s):
             say(f"  with {switches}")
@@ -256,14 +257,19 @@ class _Opening:
             f"Steps: {s.max_steps:,} of {s.global_batch_size} x {s.seq_len:,} tokens (micro-batch "
             f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
         )
-        for text in (*warnings_at_start(s, grid.dp), *setup_warnings(job, source.name, len(corpus.held_out))):
+        for text in (
+            *strategy_of(s).warnings(s, grid.dp),
+            *setup_warnings(job, source.name, len(corpus.held_out)),
+        ):
             self._display.warn(text)
 
     def _build(self, part: Part, ranks: Ranks, node: Group, backend: Backend) -> Engine:
         with self._world.agreed():
             memory = self._stack.enter_context(closing(Memory(part.job, declare(part), backend)))
         start_backend(backend, part, memory, self._world, node, self._display.warn)
-        return Engine(part, ranks, backend, memory)
+        engine = Engine(part, ranks, backend, memory)
+        check_free_memory(backend, part, memory, self._world, self._display.warn)
+        return engine
 
     def _load(self, engine: Engine, source: ModelSource, base: Source | None) -> str | None:
         """Returns the fingerprint of the frozen weights."""

@@ -180,7 +180,7 @@ def test_a_host_name_that_the_locale_lacks_is_still_printed(tmp_path, monkeypatc
     with (tmp_path / "out").open("w", encoding="ascii") as out:
         monkeypatch.setattr("sys.stdout", out)
         assert main(["bench", "compare", *files]) == 1
-    assert r"host=n\u0153ud" in (tmp_path / "out").read_text()
+    assert "host=nœud" in (tmp_path / "out").read_text(encoding="utf-8")
 
 
 def test_compare_fails_the_limits_that_the_job_failed(tmp_path):

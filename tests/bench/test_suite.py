@@ -3,7 +3,6 @@
 import copy
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -220,7 +219,7 @@ def test_a_missing_folder_is_refused_before_anything_is_measured(bench, tmp_path
 
 def _cpu_seconds_while_another_works(world):
     with mock.patch.dict(SIZES, cpu=SMALL):
-        rig = Rig(world, Options(replace(Settings.of(threads=1), device="cpu")))
+        rig = Rig(world, Options(Settings.of(threads=1, device="cpu")))
     before = time.thread_time()
     rig.on_ranks([0], lambda _: time.sleep(0.6))
     return time.thread_time() - before

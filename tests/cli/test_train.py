@@ -69,7 +69,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, words, message)
         ({"learning_rate": float("nan")}, "--learning-rate is nan"),
         ({"global_batch_size": 0}, "at least 1"),
         ({"val_split": 1.0}, "below 1"),
-        ({"save_every": "soon"}, "100, 90s, 30m or 2h"),
+        ({"save_every": "soon"}, "100, 90s, 30m or 1h30m"),
         ({"momentum": 0.5}, "ignored without --optimizer sgd"),
         ({"lora_rank": 8}, "ignored without --method lora"),
         ({"method": "lora", "lora_targets": "lm_head"}, "'lm_head', which cannot get an adapter"),

@@ -68,6 +68,7 @@ def environment(**standin):
         "PYTHONPATH": f"{HERE / 'standin'}{os.pathsep}{ROOT}",
         "LD_LIBRARY_PATH": str(build.shipped("driver.cpp", "libcuda.so.1").parent),
         "OPENBLAS_NUM_THREADS": "1",
+        "MPI4PY_RC_THREAD_LEVEL": "multiple",  # The stand-in's NCCL calls MPI, outside hpcopt's lock.
         **{f"STANDIN_{name.upper()}": str(value) for name, value in standin.items()},
     }
 

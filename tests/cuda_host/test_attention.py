@@ -118,6 +118,16 @@ def test_cudnn(dtype, capability, version, lengths, slots, monkeypatch):
     assert not builds()
 
 
+@pytest.mark.parametrize(("version", "graphs"), [(92500, 2), (91900, 4)])
+def test_the_start_builds_only_what_plain_text_needs(version, graphs, monkeypatch):
+    monkeypatch.setenv("STANDIN_CUDNN", str(version))
+    card.journal.clear()
+    provider = cudnn(SMALL, 90, monkeypatch, [])
+    assert builds() == graphs
+    check(provider, SMALL, (48, 48))
+    assert not builds()
+
+
 @pytest.mark.parametrize("stage", ["get_workspace_size", "execute"])
 @pytest.mark.parametrize(("version", "slots"), [(92500, [8]), (91900, [2, 2])])
 def test_a_graph_that_fails_in_a_step_leaves_its_work_to_the_others(stage, version, slots, monkeypatch):

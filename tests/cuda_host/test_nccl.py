@@ -17,12 +17,12 @@ from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare
 from hpcopt.engine.device import check_free_memory, start_backend
 from hpcopt.engine.memory import Memory
+from hpcopt.engine.sizing import make_job
 from hpcopt.engine.transports import connect
 from hpcopt.layout.buffers import FP32
-from hpcopt.layout.defaults import make_job
 from hpcopt.layout.job import Part
+from hpcopt.optim.gradient_sum import ShardedSum
 from hpcopt.store.hf.source import find_model
-from hpcopt.strategy.sync import Zero
 
 
 def part_of(model, ranks, rank, **values):
@@ -37,10 +37,9 @@ def test_zero_makes_two_calls_a_bucket(replicas):
         transport = nccl.NcclTransport(backend, 5, replicas, lambda value: value)
     piece = backend.allocate(4 * part.chunk).view(FP32)
     flat = SimpleNamespace(open=lambda span, *_: nullcontext(piece[: span.size]))
-    member = mock.Mock(buckets=part.buckets, transport=transport, state=mock.Mock(gradients=flat, low=flat))
-    member.peers.size = replicas
-    Zero(member).reduce_gradients(lambda: None)
-    Zero(member).after_update()
+    summing = ShardedSum(mock.Mock(gradients=flat, low=flat), part.buckets, transport)
+    summing.finish(lambda _: None)
+    summing.after_update(lambda _: None)
     calls = Counter(name for name, *_ in transport._comm.method_calls)
     fewest = -(-part.table.size("trained") // 2**22)
     assert calls.total() == 2 * len(part.buckets) <= 2 * fewest * 1.005

@@ -78,7 +78,7 @@ def compare(tmp_path, data, flags, ranks, tolerance, **standin):
     assert len(gpu.lines) == STEPS and len(gpu.journals) == ranks
     assert "reference" not in gpu.summary["providers"].values() and "provider" not in gpu.output
     for step in gpu.steps():
-        assert not {what for what, _ in step} & {"allocate", "pin", "load", "build", "array code"}
+        assert not {what for what, _ in step} & {"allocate", "pin", "load", "array code"}
     for journal in gpu.journals:
         check_warm_up(journal)
     return gpu

@@ -40,7 +40,7 @@ def run(data, output="tokens.h5", progress=None):
 
 
 def corpus_of(path):
-    return closing(open_corpus(Settings(seq_len=8192), 257, path))
+    return closing(open_corpus(Settings.of(seq_len=8192), 257, path))
 
 
 def test_a_source_that_is_replaced_while_it_is_read_is_noticed_on_reuse():

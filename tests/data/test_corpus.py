@@ -1,7 +1,6 @@
 """Packing, the split and the shuffle. Tokens are numbered through, so each shows where it came from."""
 
 from contextlib import closing
-from dataclasses import replace
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -77,7 +76,7 @@ def test_the_order_follows_seed_and_epoch_and_the_held_out_rows_follow_neither()
     with prepared(numbered([8] * 50), seq_len=8, val_split=0.2) as (settings, path):
 
         def orders(seed):
-            with closing(open_corpus(replace(settings, seed=seed), 400, path)) as corpus:
+            with closing(open_corpus(settings.restating(seed=seed), 400, path)) as corpus:
                 sides = epoch(corpus.train), epoch(corpus.train, 1), list(corpus.held_out)
                 return [[int(sequence.tokens[0]) for sequence in side] for side in sides]
 
@@ -145,7 +144,10 @@ def test_the_default_split_is_capped_and_another_is_not(shape):
         "long rows": ([{"text": PROSE * 100}] * 600,),
     }[shape]
     with prepared(*content) as (settings, path):
-        resumed, larger = Settings.from_json(settings.to_json()), replace(settings, val_split=0.05)
+        resumed, larger = (
+            Settings.from_json(settings.knowing(replicas=1).restating(device="cpu").to_json()),
+            settings.restating(val_split=0.05),
+        )
         for chosen, wanted in ((settings, 65_536), (resumed, 65_536), (larger, 0.05 * 60_000 * len(PROSE))):
             with closing(open_corpus(chosen, 257, path)) as corpus:
                 assert len(targets(corpus.held_out)) == pytest.approx(wanted, rel=0.1)

@@ -65,7 +65,7 @@ def test_a_write_that_fails_is_one_message(tmp_path):
     script = (
         "import pathlib, sys\n"
         "from hpcopt.data import prepare, tokenizer\n"
-        "try: prepare.prepare(prepare.Settings(), tokenizer.load_tokenizer(None), pathlib.Path('run/t.h5'))\n"
+        "try: prepare.prepare(prepare.DataConfig(), tokenizer.load_tokenizer(None), pathlib.Path('run/t.h5'))\n"
         "except prepare.InputError as error: sys.exit(str(error))"
     )
     result = subprocess.run(
@@ -167,7 +167,7 @@ def test_progress_rises_to_the_size_of_the_files(tmp_path):
 
 
 def test_the_built_in_text_is_python_source(tmp_path):
-    with closing(open_corpus(Settings(seq_len=128), 257, run(tmp_path))) as corpus:
+    with closing(open_corpus(Settings.of(seq_len=128), 257, run(tmp_path))) as corpus:
         assert len(corpus.train) > 15_000
         assert 250 < len(corpus.held_out) < 700
         assert "def " in "".join(BYTES.decode(corpus.train[index].tokens) for index in range(50))

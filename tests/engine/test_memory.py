@@ -13,9 +13,9 @@ from hpcopt.engine.declare import declare
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.offload import OffloadedFlat
 from hpcopt.engine.scratch_file import ScratchFile
+from hpcopt.engine.sizing import make_job
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import FP32, Buffer
-from hpcopt.layout.defaults import make_job
 from hpcopt.layout.spans import Span
 from hpcopt.store.hf.source import find_model
 from hpcopt.system.console import Display

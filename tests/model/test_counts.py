@@ -87,25 +87,21 @@ WINDOWS = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers":
 SPLIT = {"tp": 2, "sequence_parallel": True}
 
 
-# Under sequence parallelism the planner leaves out one gather for each recomputed segment that is cut
-# short, and counts one for the embedding's gradient even where that is frozen.
 @pytest.mark.parametrize(
-    ("ranks", "family", "config", "values", "unpriced_gathers"),
+    ("ranks", "family", "config", "values"),
     [
-        (1, "llama", {}, {}, 0),
-        (1, "qwen2", WINDOWS, {"micro_batch_size": 2}, 0),
-        (1, "mistral", {}, {"recompute": 3, "method": "lora", "lora_targets": "k_proj,up_proj"}, 0),
-        (2, "qwen3", {}, {"tp": 2, "recompute": 1}, 0),
-        (2, "llama", {}, SPLIT, 0),
-        (2, "llama", {}, SPLIT | ADAPTERS | {"recompute": 2, "lora_dropout": 0.1}, -1),
-        (2, "llama", {}, ADAPTERS | {"zero": True, "method": "qlora"}, 0),
-        (3, "llama", {"tie_word_embeddings": True}, {"pp": 3, "micro_batch_size": 2, "precision": "bf16"}, 0),
-        (8, "mistral", {}, SPLIT | {"pp": 2, "micro_batch_size": 1, "recompute": 1}, 2),
+        (1, "llama", {}, {}),
+        (1, "qwen2", WINDOWS, {"micro_batch_size": 2}),
+        (1, "mistral", {}, {"recompute": 3, "method": "lora", "lora_targets": "k_proj,up_proj"}),
+        (2, "qwen3", {}, {"tp": 2, "recompute": 1}),
+        (2, "llama", {}, SPLIT),
+        (2, "llama", {}, SPLIT | ADAPTERS | {"recompute": 2, "lora_dropout": 0.1}),
+        (2, "llama", {}, ADAPTERS | {"zero": True, "method": "qlora"}),
+        (3, "llama", {"tie_word_embeddings": True}, {"pp": 3, "micro_batch_size": 2, "precision": "bf16"}),
+        (8, "mistral", {}, SPLIT | {"pp": 2, "micro_batch_size": 1, "recompute": 1}),
     ],
 )
-def test_operations_and_traffic_are_those_of_a_real_step(
-    train, monkeypatch, ranks, family, config, values, unpriced_gathers
-):
+def test_operations_and_traffic_are_those_of_a_real_step(train, monkeypatch, ranks, family, config, values):
     model = train.model(family, hidden_size=HIDDEN, vocab_size=128, num_hidden_layers=4, **config)
     jobs, counts = zip(
         *train.cluster.run(ranks, _counted_step, train.settings(model=model, **values)), strict=True
@@ -118,7 +114,6 @@ def test_operations_and_traffic_are_those_of_a_real_step(
         assert planned.step().compute + planned.step().recompute == pytest.approx(most[name], rel=1e-12), name
     traffic = planned.traffic()
     assert traffic["pp"] == most["pp"]
-    gather = 4 * HIDDEN * LENGTH * 8 / jobs[0].grid.dp / 2
-    assert traffic["tp"] + unpriced_gathers * gather == most["tp"]
+    assert traffic["tp"] == most["tp"]
     # The final norm's gradient is not priced.
     assert most["dp"] - traffic["dp"] in (0, 4 * HIDDEN)

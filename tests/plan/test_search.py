@@ -28,7 +28,7 @@ def best(question):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 8, 12, 16])
 def test_the_tiny_model_stays_plain(ranks, nodes):
     question = ask("tiny", cpus(ranks, nodes))
-    assert replace(best(question).settings, kept=frozenset()) == question.job().settings
+    assert best(question).settings.to_json() == question.job().settings.to_json()
     assert best(question).grid == Grid(1, 1, ranks * nodes)
 
 

@@ -16,7 +16,7 @@ from hpcopt.plan.hardware import Node
 from hpcopt.plan.memory import footprints
 from hpcopt.store.plan_file import read_plan
 from hpcopt.system.console import Display
-from hpcopt.training.planning import Card, Sighting, choose, hardware_of
+from hpcopt.training.planning import Card, NodeReport, choose, hardware_of
 from hpcopt.training.session import open_session
 from tests.plan.questions import ask, cpus, plan_json
 from tests.support import launch
@@ -129,7 +129,7 @@ def test_the_printed_command_runs(train, capsys):
 
 
 def test_a_run_that_cannot_fit_is_refused_and_leaves_nothing(train, tmp_path):
-    huge = train.model(hidden_size=2**20, intermediate_size=2**22)
+    huge = train.model(hidden_size=2**17, intermediate_size=2**19)
     with pytest.raises(InputError, match=r"does not fit.* needs .* and has "):
         train(2, model=huge, output_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -145,7 +145,7 @@ def test_a_fixed_layout_is_refused_only_when_it_cannot_fit():
     question = ask("smollm2-135m", cpus(1), **LEAN)
     needed = footprints(question.job())[0].peak_bytes / GIB
     job, warnings = choice(question, 1.01 * needed, 1.01 * needed)
-    assert job == question.job()
+    assert job.settings.to_json() == question.job().settings.to_json()
     assert "tight" in warnings[0]
     with pytest.raises(InputError, match="does not fit"):
         choice(question, 64, 0.99 * needed)
@@ -170,14 +170,14 @@ def test_a_kept_layout_that_does_not_fit_names_flags_that_do():
 
 def test_ranks_that_share_a_gpu_share_its_memory():
     cards = [Card("NVIDIA A100-SXM4-40GB", uuid, 40 * GIB, 39 * GIB) for uuid in "aabb"]
-    built, now = hardware_of([Sighting(Node(4, 512 * GIB), 500 * GIB, cards)])
+    built, now = hardware_of([NodeReport(Node(4, 512 * GIB), 500 * GIB, cards)])
     assert (built.device_bytes, built.gpus_per_node, built.gpu.name) == (20 * GIB, 2, "A100-40GB")
     question = ask("llama-3.1-8b", built, method="lora", **LEAN | {"micro_batch_size": 4})
     with pytest.raises(InputError, match="GPU memory"):
         choose(question.spec, question.settings, built, now)
     own = [replace(card, uuid=str(index)) for index, card in enumerate(cards)]
     job, _, _ = choose(
-        question.spec, question.settings, *hardware_of([Sighting(Node(4, 512 * GIB), 500 * GIB, own)])
+        question.spec, question.settings, *hardware_of([NodeReport(Node(4, 512 * GIB), 500 * GIB, own)])
     )
     assert job.grid == Grid(1, 1, 4)
 

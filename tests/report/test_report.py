@@ -65,7 +65,7 @@ def test_real_runs_and_plans_fill_every_panel(train, report, tmp_path):
         f"{racing.summary['eval_loss']:.4f}",
         format_bytes(max(rank["peak_bytes"] for rank in easgd.summary["ranks"])),
     }
-    assert all(link.startswith("#") for link in page.links)
+    assert page.links and all(link.startswith("#") for link in page.links)
 
 
 def test_names_stay_text(report, tmp_path):

@@ -285,7 +285,7 @@ def test_adapters_find_their_base_at_the_commit_that_was_trained_on(shared, tmp_
     def as_if_from_the_hub(self, path):
         opened(self, path)
         self.state = replace(self.state, revision=old)
-        self.settings = replace(self.settings, model="some/base")
+        self.settings = self.settings.restating(model="some/base")
 
     expected = stored(exported(run.folder, tmp_path / "expected", merge=True))
     monkeypatch.setattr(Checkpoint, "__init__", as_if_from_the_hub)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
-from hpcopt.layout.defaults import with_strategy
-from hpcopt.layout.rules import check_settings, mixing_ratio
-from hpcopt.strategy.advice import describe_totals, warnings_about, warnings_at_start
+from hpcopt.strategy.advice import describe_totals, warnings_about
+from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 from tests.support.launch import hpcopt
 
 RULES = {
@@ -68,7 +68,7 @@ def test_bad_values_are_refused_by_name(rule, values):
     ("replicas", "rho", "tau"), [(2, 0.2, 5), (3, 0.1, 10), (8, 0.1, 10), (16, 0.05, 20), (17, 0.02, 50)]
 )
 def test_the_mean_rules_defaults(replicas, rho, tau):
-    filled = with_strategy(Settings.of(**RULES["mean"], optimizer="sgd"), replicas)
+    filled = with_strategy_defaults(Settings.of(**RULES["mean"], optimizer="sgd"), replicas)
     assert (filled.easgd_rho, filled.sync_every, filled.momentum, filled.weight_decay) == (
         rho,
         tau,
@@ -79,9 +79,9 @@ def test_the_mean_rules_defaults(replicas, rho, tau):
 
 @pytest.mark.parametrize(("replicas", "bound", "ratio"), [(1, 10, 1), (4, 10, 1), (64, 128, 0.0125)])
 def test_asyncs_defaults(replicas, bound, ratio):
-    filled = with_strategy(Settings.of(strategy="async", mixing_ratio="auto"), replicas)
+    filled = with_strategy_defaults(Settings.of(strategy="async", mixing_ratio="auto"), replicas)
     assert (filled.max_staleness, filled.expected_staleness, filled.sync_every) == (bound, replicas - 1, 1)
-    assert mixing_ratio(filled, replicas) == ratio
+    assert filled.mixing(replicas) == ratio
     assert (filled.push_weight, filled.adam_beta1) == (1 / replicas, 0.9 if replicas == 1 else 0.6)
 
 
@@ -90,8 +90,10 @@ def test_asyncs_defaults(replicas, bound, ratio):
     [("mean", 3e-3, 4, True), ("mean", 0.15, 4, False), ("mean", 3e-3, 1, False), ("paper", 3e-3, 4, False)],
 )
 def test_a_weak_mean_rule_is_warned_of(rule, rate, replicas, warns):
-    filled = with_strategy(Settings.of(**RULES[rule], learning_rate=rate), replicas)
-    assert ["--easgd-rule paper" in text for text in warnings_at_start(filled, replicas)] == [True] * warns
+    filled = with_strategy_defaults(Settings.of(**RULES[rule], learning_rate=rate), replicas)
+    assert ["--easgd-rule paper" in text for text in strategy_of(filled).warnings(filled, replicas)] == [
+        True
+    ] * warns
 
 
 def test_a_replica_that_is_mostly_dropped_is_warned_of():

@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from hpcopt.config.durations import seconds_of
 from hpcopt.config.settings import Settings
+from hpcopt.config.units import seconds_of
 from hpcopt.system import lock
 from hpcopt.system.watchdog import Watchdog
 

@@ -56,14 +56,14 @@ def lose_file_locks():
 
 def _poison(engine):
     """Only this rank's gradient, as one overflow would."""
-    reduce = engine.strategy.reduce_gradients
+    reduce = engine.gradient_sum.finish
 
     def reduce_and_poison(sum_copies):
-        del engine.strategy.reduce_gradients
+        del engine.gradient_sum.finish
         reduce(sum_copies)
         engine.state.trained.gradients.array[:] = math.nan
 
-    engine.strategy.reduce_gradients = reduce_and_poison
+    engine.gradient_sum.finish = reduce_and_poison
 
 
 def _scale_weights(engine, factor):

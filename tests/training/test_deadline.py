@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from hpcopt.config.durations import seconds_of
+from hpcopt.config.units import seconds_of
 from hpcopt.training.deadline import Deadline, seconds_left
 
 

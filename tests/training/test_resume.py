@@ -118,7 +118,7 @@ def test_refusals_name_the_change_and_touch_nothing(shared, stopped, tmp_path):
         ({"resume": None}, "already holds a run, which is never overwritten"),
         ({"resume": run.checkpoints[0]}, "already holds a run"),
         ({"resume": tmp_path / "typo.h5"}, "typo.h5: there is no such file"),
-        ({"data": other_rows}, "other.jsonl has changed"),
+        ({"data": other_rows}, "was trained on other files"),
         ({"model": shared[0].model(hidden_size=48)}, "has hidden 48"),
         ({"learning_rate": 1e-3}, "--learning-rate is 0.001, but .* 0.003"),
         ({"seq_len": 16}, "--seq-len is 16"),

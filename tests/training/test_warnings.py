@@ -1,7 +1,7 @@
 import pytest
 
 from hpcopt.config.settings import Settings
-from hpcopt.layout.defaults import make_job
+from hpcopt.engine.sizing import make_job
 from hpcopt.store.hf.source import find_model
 from hpcopt.training.warnings import setup_warnings
 

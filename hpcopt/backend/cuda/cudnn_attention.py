@@ -3,7 +3,8 @@
 A graph has a fixed number of slots for examples, and empty slots cost time. A micro-batch takes the smallest
 graph that holds its examples, or several calls. Where cuDNN allows no empty slots, every call is full.
 
-One or two graphs are essential, and can serve any micro-batch. Another that fails leaves its work to the rest.
+A graph takes about a second to build, so only those that can serve any micro-batch are built at the start.
+The others are built when first needed, and one that fails leaves its work to the rest.
 """
 
 from collections.abc import Callable
@@ -98,12 +99,6 @@ class CudnnAttention:
             if workload.deterministic:  # that backward's workspace can be quadratic in the length
                 raise Declined from None
             raise
-        for slots in sorted(sizes - self._essential):
-            try:
-                for window in workload.windows:
-                    self._plan(window, slots)
-            except Exception as error:
-                self._give_up(slots, error)
 
     def _lay_out(self, work: Array) -> None:
         shape, heads = self._shape, self._shape.heads

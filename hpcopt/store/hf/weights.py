@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Source, Values
-from hpcopt.errors import InputError
+from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.sharding import EMBEDDING, HEAD, Tuning, tensor_table
 from hpcopt.layout.spans import Box, Span, box_slices
 from hpcopt.layout.tensors import Tensor
@@ -64,7 +64,13 @@ class SafetensorsWeights:
             return np.ascontiguousarray(file.get_slice(name)[box_slices(box)], np.float32)
 
     def read(self, tensor: Tensor, box: Box) -> Values:
-        return self._read(tensor.name, box)
+        values = self._read(tensor.name, box)
+        if not np.isfinite(values).all():
+            raise HpcoptError(
+                f"{tensor.name} in {self._files[tensor.name]} holds a value that is not finite.",
+                "Download the model again, or use an earlier copy.",
+            )
+        return values
 
 
 def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: Path) -> None:

@@ -32,6 +32,7 @@ class FencedBackend(CpuBackend):
     MARGIN = 72
 
     def __init__(self):
+        super().__init__()
         self.blocks = []
 
     def allocate(self, nbytes):

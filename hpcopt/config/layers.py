@@ -1,0 +1,72 @@
+"""What a plan file and a checkpoint add beneath the user's own settings. Pure: the callers read the files."""
+
+from collections.abc import Set
+from pathlib import Path
+
+from hpcopt.config.option import Origin, Resume
+from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.errors import InputError
+
+
+def _names(*policies: Resume) -> set[str]:
+    return {name for name, option in OPTIONS.items() if option.resume in policies}
+
+
+_SHAPING = _names(Resume.FIXED, Resume.BY_REPLICAS, Resume.LOWER)
+
+
+def _applying(settings: Settings, names: Set[str]) -> set[str]:
+    return {name for name in names if all(need.holds(settings) for need in OPTIONS[name].needs)}
+
+
+def planned_names(settings: Settings) -> set[str]:
+    """What a plan rests on, whether or not the user gave it."""
+    return _applying(
+        settings, {name for name, option in OPTIONS.items() if option.planned or option.searched}
+    )
+
+
+def with_plan(settings: Settings, plan: Settings) -> Settings:
+    dropped = {"plan"}
+    if "strategy" in settings.given:
+        dropped |= {"zero"} - plan.given
+    if "method" in settings.given and settings.method == "full":
+        dropped |= {name for name in OPTIONS if name.startswith("lora_")}
+    settings = settings.layered(Origin.PLAN, plan.values(plan.given - dropped))
+    return settings.layered(Origin.PLANNER, plan.values(planned_names(plan) - dropped))
+
+
+def with_first_attempt(settings: Settings, first: Settings, diverged: bool) -> Settings:
+    """For a run that ended before its first checkpoint. Flags that describe a run replace it; none repeat it."""
+    describing = (_SHAPING | _names(Resume.MOVE)) - (_names(Resume.LOWER) if diverged else set())
+    if settings.given & describing:
+        return settings
+    return settings.layered(Origin.PLAN, first.values(first.given - settings.given - _names(Resume.JOB)))
+
+
+def with_checkpoint(
+    settings: Settings, saved: Settings, path: Path, *, saved_replicas: int, ranks: int, diverged: bool
+) -> Settings:
+    """Takes what the user left open, and refuses a change to what shaped the run."""
+    if settings.method == "auto":  # It chose once, and the checkpoint holds the outcome.
+        settings = settings.restating(method=saved.method)
+    for name in sorted(_SHAPING & settings.given):
+        now, then = getattr(settings, name), getattr(saved, name)
+        if now != then and not (diverged and OPTIONS[name].resume is Resume.LOWER and now < then):
+            raise InputError(
+                f"{flag(name)} is {now}, but {path} was trained with {then}.",
+                "Drop the flag to go on, or export the run and start a new one from it.",
+            )
+    names = _SHAPING | _names(Resume.MOVE, Resume.CARRY)
+    if not settings.given & _names(Resume.LENGTH):
+        names |= _names(Resume.LENGTH)
+    grid = settings.given & {"tp", "pp"}
+    if settings.values(grid) == saved.values(grid) and ranks % (saved.tp * saved.pp) == 0:
+        # Another device or replica count wants another micro-batch, unless the user chose it.
+        names |= _names(Resume.LAYOUT) - ({"micro_batch_size"} - saved.given)
+        if "none" in (saved.offload, settings.offload if "offload" in settings.given else saved.offload):
+            names.remove("offload_dir")
+    resumed = settings.layered(Origin.CHECKPOINT, saved.values(names), saved.given)
+    if ranks != saved_replicas * resumed.tp * resumed.pp:
+        return resumed.without(*_names(Resume.BY_REPLICAS) - resumed.given)
+    return resumed

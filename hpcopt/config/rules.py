@@ -1,0 +1,77 @@
+"""Refuses settings that are out of range, contradict each other, or would be ignored."""
+
+from collections.abc import Callable
+
+from hpcopt.config.option import Origin
+from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.errors import InputError
+
+_LARGEST_WHOLE = 10**15
+
+_CONFLICTS: list[tuple[Callable[[Settings], object], str, str]] = [
+    (
+        lambda s: s.nesterov and s.dampening,
+        "--nesterov is defined only without --dampening.",
+        "Drop one of them.",
+    ),
+    (
+        lambda s: s.zero and s.strategy != "sync",
+        "--zero needs --strategy sync: under the others each replica has optimizer state of its own, "
+        "so there is none to share out.",
+        "Drop --zero, or use --offload optimizer.",
+    ),
+    (
+        lambda s: s.no_bounded_staleness and "max_staleness" in s.given,
+        "--no-bounded-staleness lifts the bound that --max-staleness sets.",
+        "Drop one of them.",
+    ),
+    (
+        lambda s: s.eval_data and "val_split" in s.given and s.val_split,
+        "--eval-data and --val-split both name the held-out data.",
+        "Drop one of them.",
+    ),
+    (
+        lambda s: (
+            s.offload == "optimizer" and s.optimizer == "sgd" and not s.momentum and s.precision == "fp32"
+        ),
+        "--offload optimizer has nothing to move: fp32 SGD without momentum keeps no state.",
+        "Drop it, or use --offload params.",
+    ),
+]
+
+
+def check_values(settings: Settings) -> None:
+    """Each setting by itself, which needs no other layer."""
+    for name, entry in settings.entries.items():
+        option = OPTIONS[name]
+        if option.bounds and entry.value is not None:
+            _check_bounds(name, entry.value, option.bounds)
+        if option.check:
+            option.check(settings)
+
+
+def check_settings(settings: Settings) -> None:
+    check_values(settings)
+    # What a checkpoint or the planner brought may lie idle.
+    for name, entry in settings.entries.items():
+        for need in OPTIONS[name].needs if entry.origin <= Origin.PLAN and entry.value is not False else ():
+            if not need.holds(settings):
+                raise InputError(
+                    f"{flag(name)} would be ignored without {need.words}.", "Use that, or drop it."
+                )
+    for applies, cause, remedy in _CONFLICTS:
+        if applies(settings):
+            raise InputError(cause, remedy)
+
+
+def _check_bounds(name: str, value: float, bounds: str) -> None:
+    low, high = bounds[1:-1].split(", ")
+    above = value >= float(low) if bounds[0] == "[" else value > float(low)
+    below = value <= float(high) if bounds[-1] == "]" else value < float(high)
+    if isinstance(value, int) and abs(value) > _LARGEST_WHOLE and below:
+        raise InputError(f"{flag(name)} has too many digits.", f"Give at most {_LARGEST_WHOLE:,}.")
+    if not (above and below):
+        wanted = f"{'at least' if bounds[0] == '[' else 'above'} {low}"
+        if high != "inf":
+            wanted += f" and {'at most' if bounds[-1] == ']' else 'below'} {high}"
+        raise InputError(f"{flag(name)} is {value}.", f"Give a finite number that is {wanted}.")

@@ -1,0 +1,140 @@
+"""One rank's part of the forward pass. Training, evaluation and generation all stand on it."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from hpcopt.backend.base import Backend
+from hpcopt.backend.ops import Array
+from hpcopt.comm.ranks import Ranks
+from hpcopt.engine.interrupt import Interrupt
+from hpcopt.engine.memory import Memory
+from hpcopt.engine.pipeline import Pipeline
+from hpcopt.engine.state import State
+from hpcopt.engine.transports import connect
+from hpcopt.errors import InputError
+from hpcopt.layout.batch import TokenSequence
+from hpcopt.layout.job import Part
+from hpcopt.layout.spans import Span, cut, share
+from hpcopt.layout.tensors import ROLES
+from hpcopt.model.head import Objective, cross_entropy
+from hpcopt.model.micro_batch import BatchLoader, MicroBatch
+from hpcopt.model.stage import Stage
+from hpcopt.model.weights import Weights
+
+Reader = Callable[[int], TokenSequence]
+
+
+@dataclass
+class Outcome:
+    """Of a whole step where replicas run in lockstep, and otherwise of one replica's share."""
+
+    loss_sum: float
+    targets: int
+    tokens: int
+    grad_norm: float = 0.0
+    figures: dict[str, Any] = field(default_factory=dict)
+    interrupted: bool = False
+    """Whether micro-batches were left out, so that the rest means nothing."""
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / max(1, self.targets)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss_sum) and math.isfinite(self.grad_norm)
+
+
+class Runner:
+    def __init__(
+        self, part: Part, ranks: Ranks, backend: Backend, memory: Memory, objective: Objective = cross_entropy
+    ) -> None:
+        """Collective. The backend must have been started."""
+        self.part, self.ranks, self.backend, self.memory = part, ranks, backend, memory
+        self._objective, arrays = objective, memory.arrays
+        self.state = State(part, memory, backend)
+        self.transports = connect(ranks, backend, part.job.settings, arrays)
+        flats = self.state.flats
+        by_role = {role: flats[role] for role in ROLES if role in flats}
+        self.weights = Weights(backend.ops, by_role, flats.get("gradients"), arrays.get("model.widened"))
+        self.interrupt = Interrupt(ranks)
+        self.read_error: InputError | None = None
+        """Why this rank could not read its data. It interrupts the work, so that a run can still save."""
+        self._loader = BatchLoader(part, backend, arrays)
+        self._figures = arrays["figures"]
+        self._host_figures: Array = arrays.get("figures.host", self._figures)
+        self._targets = self._tokens = 0
+        self._interrupted = False
+
+    @cached_property
+    def _stage(self) -> Stage:
+        """Made on first use, since generation declares other buffers."""
+        return Stage(
+            self.part, self.backend, self.transports.tp, self.weights, self.memory.arrays, self._objective
+        )
+
+    @cached_property
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(
+            self._stage, self.backend.ops, self.transports.pipeline, self.memory.arrays, self.part.slots
+        )
+
+    def _batches(self, read: Reader, groups: list[Span], dropout_step: int | None) -> Iterator[MicroBatch]:
+        self._targets = self._tokens = 0
+        self._interrupted = False
+        self.backend.ops.fill_zero(self._figures)
+        for index, group in enumerate(groups):
+            sequences = self._read(read, group)
+            self._interrupted = self.interrupt.agreed(first=index == 0, unreadable=not sequences)
+            if self._interrupted:
+                return
+            if self.read_error and not sequences:  # Earlier stages have run this micro-batch already.
+                raise self.read_error
+            yield self._load(sequences, group.start, dropout_step)
+
+    def _read(self, read: Reader, group: Span) -> list[TokenSequence]:
+        try:
+            return [read(index) for index in range(*group)]
+        except InputError as error:
+            self.read_error = error
+            return []
+
+    def _load(self, sequences: list[TokenSequence], first: int, dropout_step: int | None) -> MicroBatch:
+        batch = self._loader.load(sequences, first, dropout_step)
+        self._targets += len(batch.targets)
+        self._tokens += batch.size
+        return batch
+
+    def _read_figures(self, whole_job: bool) -> tuple[Outcome, float]:
+        """The one wait for the device in a step."""
+        if self._host_figures is not self._figures:
+            self.backend.download(self._figures, self._host_figures).wait()
+        loss, squares = self._host_figures
+        speaks = self.part.table.head and self.part.position.shard == 0
+        mine = [loss, self._targets, self._tokens] if speaks else [0, 0, 0]
+        group = self.ranks.world if whole_job else self.ranks.replica
+        loss, targets, tokens, squares, cut_short = group.sum([*mine, squares, self._interrupted]).tolist()
+        return Outcome(loss, round(targets), round(tokens), interrupted=bool(cut_short)), squares
+
+    def evaluate(self, read: Reader, count: int) -> Outcome:
+        """Collective. The replicas share the sequences."""
+        mine = share(count, self.part.job.grid.dp, self.part.position.replica)
+        groups = list(cut([mine], self.part.job.settings.micro_batch_size))
+        self._pipeline.evaluate(self._batches(read, groups, None), self._figures[:1])
+        return self._read_figures(whole_job=True)[0]
+
+    def raise_read_error(self) -> None:
+        """Collective."""
+        with self.ranks.world.agreed():
+            if self.read_error:
+                raise self.read_error
+
+    def close(self) -> None:
+        """Collective, so not for after an error of one rank."""
+        self.interrupt.close()
+        self.backend.synchronize()
+        self.transports.close()
+        self.memory.close()

@@ -1,0 +1,61 @@
+"""Turns settings into a job: for a model, a number of ranks, and at last an amount of data."""
+
+from hpcopt.config.rules import check_settings
+from hpcopt.config.settings import BUILT_IN_STEPS, Settings
+from hpcopt.errors import InputError
+from hpcopt.layout.grid import Grid, check_grid
+from hpcopt.layout.job import Job
+from hpcopt.layout.spans import share
+from hpcopt.layout.spec import ModelSpec
+from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
+
+
+def make_job(spec: ModelSpec, settings: Settings, ranks: int) -> Job:
+    """`settings.device` must be decided."""
+    check_settings(settings)
+    grid = Grid.over(ranks, settings.tp, settings.pp)
+    check_grid(spec, grid, settings.tp_uneven)
+    settings = with_strategy_defaults(settings.knowing(max_positions=spec.max_positions), grid.dp)
+    sequences = share(settings.global_batch_size, grid.dp, 0).size
+    settings = settings.restating(micro_batch_size=min(settings.micro_batch_size, sequences))
+    _check_against(settings, spec, grid)
+    return Job(spec, settings, grid)
+
+
+def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:
+    if settings.seq_len > spec.max_positions:
+        raise InputError(
+            f"--seq-len {settings.seq_len} is past the model's max_position_embeddings. "
+            f"Use at most {spec.max_positions}, or raise that limit in its config.json."
+        )
+    if settings.global_batch_size * settings.seq_len >= 2**31:  # Tokens are numbered in int32.
+        raise InputError(
+            f"--global-batch-size {settings.global_batch_size} x --seq-len {settings.seq_len} is too many tokens "
+            "for a step. Keep their product below 2^31."
+        )
+    if not strategy_of(settings).lockstep and settings.global_batch_size < grid.dp:
+        raise InputError(
+            f"--global-batch-size {settings.global_batch_size} would leave some of the {grid.dp} replicas "
+            f"with nothing to learn from under --strategy {settings.strategy}. Use at least {grid.dp}."
+        )
+    if any(replica >= grid.dp for replica in settings.slowed):
+        raise InputError(
+            f"--slowdown {settings.slowdown} names a replica that this run lacks. They count from 0 to {grid.dp - 1}."
+        )
+
+
+def with_length(settings: Settings, epoch_sequences: int, shortfall: int = 0) -> tuple[Settings, int]:
+    """Settles the number of steps, and returns it with the number of sequences in the whole run.
+
+    `shortfall` is what the steps so far took less than whole batches: a finished run may end on a short one.
+    """
+    batch = settings.global_batch_size
+    if settings.max_steps is None and settings.epochs is None:
+        settings = settings.restating(**{"epochs": 1.0} if settings.data else {"max_steps": BUILT_IN_STEPS})
+    limits = []
+    if settings.max_steps is not None:
+        limits.append(settings.max_steps * batch - shortfall)
+    if settings.epochs is not None:
+        limits.append(max(1, round(settings.epochs * epoch_sequences)))
+    steps = -(-(min(limits) + shortfall) // batch)
+    return settings.restating(max_steps=steps), min(limits)

@@ -1,0 +1,63 @@
+"""Sums gradients over the replicas that step together. How such groups agree is a strategy's concern."""
+
+from collections.abc import Callable, Sequence
+
+from hpcopt.backend.flat import Flat, ResidentFlat, walk
+from hpcopt.comm.transport import Pending, Transport
+from hpcopt.layout.spans import Span, share_edges
+from hpcopt.optim.local import Trained
+
+
+class GradientSum:
+    """Buckets are summed from the last to the first, each as soon as backward has passed it."""
+
+    def __init__(self, state: Trained, buckets: Sequence[Span], group: Transport | None) -> None:
+        """Without a `group`, this replica steps alone."""
+        self._state, self._buckets, self._group = state, buckets, group
+        self._started: list[Pending] = []
+
+    def start(self, first: int) -> None:
+        """The step's gradients will not change any more from this element on."""
+        gradients = self._state.gradients
+        if self._group is None or not isinstance(gradients, ResidentFlat):
+            return
+        for bucket in reversed(self._buckets[: len(self._buckets) - len(self._started)]):
+            if bucket.start < first:
+                break
+            self._started.append(self._group.start_all_reduce(gradients.array[bucket.slice]))
+
+    def finish(self, sum_copies: Callable[[Flat], None]) -> None:
+        """`sum_copies` adds up the parts of a tensor that several ranks of a replica hold."""
+        self.start(0)
+        for pending in self._started:
+            pending.wait()
+        if not self._started and self._group and self._group.size > 1:
+            for _, gradient in walk(self._buckets, (self._state.gradients, "update")):
+                self._group.all_reduce(gradient)
+        self._started.clear()
+        # Last, because sums over replicas may round differently on each shard, and copies must stay equal.
+        sum_copies(self._state.gradients)
+
+    def after_update(self, share_copies: Callable[[Flat], None]) -> None:
+        """Also called after a skipped update."""
+
+
+class ShardedSum(GradientSum):
+    """ZeRO: each replica updates its share of every bucket. Reduce-scatter, update, all-gather."""
+
+    _group: Transport
+
+    def start(self, first: int) -> None:
+        pass
+
+    def finish(self, sum_copies: Callable[[Flat], None]) -> None:
+        sum_copies(self._state.gradients)
+        for span, gradient in walk(self._buckets, (self._state.gradients, "update")):
+            self._group.reduce_scatter(gradient, share_edges(span.size, self._group.size))
+
+    def after_update(self, share_copies: Callable[[Flat], None]) -> None:
+        weights = self._state.low or self._state.master
+        for span, values in walk(self._buckets, (weights, "update")):
+            self._group.all_gather(values, share_edges(span.size, self._group.size))
+        # Copies were summed over replicas in different orders, and could drift apart by rounding.
+        share_copies(weights)
