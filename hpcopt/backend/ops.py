@@ -12,6 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcopt.layout.codec import Codec
+
 Array = Any
 """A NumPy or a CuPy array."""
 
@@ -232,6 +234,17 @@ class Ops(Protocol):
         self, master: Array, gradient: Array, velocity: Array | None, step: SgdStep, low: Array | None
     ) -> None:
         """PyTorch's SGD, likewise. There is no `velocity` without momentum."""
+
+    def pack(self, x: Array, codec: Codec, packed: Array) -> None:
+        """Compresses 1-D fp32 `x` into all of uint8 `packed`, which starts on 4 bytes.
+
+        A short last block is padded with zeros. int8 and int4 round to the nearest, ties to even, in steps
+        that reach the block's largest magnitude. topk keeps the largest magnitudes, the first among equals,
+        splits them at their mean, and sends the mean of each side. What is not finite decodes as not finite.
+        """
+
+    def unpack(self, packed: Array, codec: Codec, scale: float, out: Array) -> None:
+        """out += scale * the first values in `packed`; `out` is 1-D fp32. Zero bytes hold zeros."""
 
 
 OPERATIONS = tuple(name for name in vars(Ops) if not name.startswith("_"))

@@ -26,6 +26,7 @@ from hpcopt.backend.ops import (
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import BYTE, FP32, FP64, INT32, DType
+from hpcopt.layout.codec import Codec
 
 Host = NDArray[Any]
 
@@ -257,6 +258,27 @@ class _Cases:
             velocity = self.fp32(size) if step.momentum else None
             for low in (None, self.noise(size)):
                 yield _call("sgd", self.fp32(size), self.fp32(size), velocity, step, low)
+
+    def packed(self) -> Iterator[tuple[Host, Codec, Host]]:
+        """Values that end in a short block, their codec, and noise of the size of their bytes."""
+        for codec in (Codec("int8"), Codec("int4"), Codec("topk", 0.03), Codec("topk")):
+            size = self.tokens * self.width
+            x = self.fp32(size and size + codec.block)
+            x[: codec.block] = np.rint(4 * x[: codec.block])  # ties
+            yield (
+                x,
+                codec,
+                self.random.integers(0, 256, codec.blocks(len(x)) * codec.block_bytes).astype(BYTE),
+            )
+
+    def pack(self) -> Iterator[Case]:
+        for arguments in self.packed():
+            yield _call("pack", *arguments)
+
+    def unpack(self) -> Iterator[Case]:
+        for x, codec, packed in self.packed():
+            ReferenceOps().pack(x, codec, packed)
+            yield _call("unpack", packed, codec, -0.75, self.fp32(len(x)))
 
 
 def cases(
