@@ -16,6 +16,8 @@ INT_BLOCK = 256
 TOPK_BLOCK = 4096
 TINY = 2.0**-100
 """An int block or a top-k value below this counts as zero, so backends that flush denormals agree."""
+TINY_BITS = (127 - 100) << 23
+"""The same number's bits in fp32."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from hpcopt.backend.probes import Case, Sizes
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import BF16, FP16, FP32, FP64, INT32, PRECISIONS
+from tests.backend.codec_checks import CodecChecks
 from tests.cuda_host import rig
 
 OPERATIONS = [group[0] for group in probes.GROUPS if group[0] != "attention"]
@@ -178,3 +179,12 @@ def test_the_reference_runs_on_device_arrays(dtype):
     for group in probes.GROUPS:
         for case in probes.cases(group[0], dtype, Heads(4, 2, 16), replace(Sizes(), windows=(5,))):
             rig.Fenced().check(case, ReferenceOps(cupy))
+
+
+class TestCodec(CodecChecks):
+    @staticmethod
+    def run(case):
+        backend = rig.Fenced()
+        arrays = backend.results(case, tuned(BF16))
+        assert all((backend.to_host(fence) == rig.POISON).all() for fence in backend.fences)
+        return arrays

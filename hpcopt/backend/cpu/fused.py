@@ -9,7 +9,8 @@ from hpcopt.backend.cpu.pool import Pool
 from hpcopt.backend.cpu.scratch import PARTS_PER_THREAD
 from hpcopt.backend.ops import AdamWStep, Array, DropoutMask, Examples, Heads, Nf4Matrix, SgdStep
 from hpcopt.backend.workload import Workload
-from hpcopt.layout.buffers import BYTE
+from hpcopt.layout.buffers import BYTE, FP32
+from hpcopt.layout.codec import Codec
 
 VALUES_PER_PART = 1 << 14
 """Less work than this is not worth a thread."""
@@ -174,3 +175,17 @@ class FusedOps:
         momentum = step.momentum, 1 - step.dampening, step.count == 1, step.nesterov
         state = master, gradient, velocity, low
         self._run("sgd", self._parts(master), *state, *direction, *momentum, step.learning_rate)
+
+    def _run_codec(self, action: str, values: Array, codec: Codec, packed: Array, *rest: Array) -> None:
+        assert values.dtype == FP32 and packed.size >= codec.blocks(values.size) * codec.block_bytes
+        if codec.kind == "topk":
+            name, layout = "topk", [codec.block_bytes, codec.bitmap_start, codec.kept, codec.low_bits]
+        else:
+            name, layout = "ints", [codec.code_bits]
+        self._run(f"{action}_{name}", self._parts(values), values, packed, *layout, *rest)
+
+    def pack(self, x: Array, codec: Codec, packed: Array) -> None:
+        self._run_codec("pack", x, codec, packed, *([self._tiles] if codec.kind == "topk" else []))
+
+    def unpack(self, packed: Array, codec: Codec, scale: float, out: Array) -> None:
+        self._run_codec("unpack", out, codec, packed, scale)

@@ -4,6 +4,7 @@ import math
 
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import FP32, FP64, Buffer, round_up
+from hpcopt.layout.codec import TOPK_BLOCK
 
 LINE = 16
 """fp32 values in a cache line, and in the widest vector."""
@@ -36,7 +37,7 @@ def declare(workload: Workload) -> list[Buffer]:
     attention = QUERIES * (5 * dim + 2 * KEYS + 3)
     keys = (2 * heads.kv, workload.tokens, dim)
     shapes = {
-        "tiles": (threads, max(matmul, attention)),
+        "tiles": (threads, max(matmul, attention, 2 * TOPK_BLOCK)),
         "keys": keys,
         "d_keys": (query_shares(threads, heads.kv), *keys),
         "column_sums": (parts, round_up(max(workload.hidden, 2 * heads.dim), LINE)),

@@ -7,9 +7,11 @@ from hpcopt.backend.cpu.cache import cached
 from hpcopt.backend.cuda.libraries import cupy
 from hpcopt.backend.ops import NF4_BLOCK, NF4_VALUES
 from hpcopt.layout.buffers import PRECISIONS, DType
+from hpcopt.layout.codec import INT_BLOCK, TINY_BITS, TOPK_BLOCK
 
 SUM_WARPS = 8
 """Warps in a block of the column sums."""
+CODEC_THREADS = 256
 
 _TYPE_NAMES = {dtype: name for name, dtype in PRECISIONS.items()}
 
@@ -20,6 +22,10 @@ def source(dtype: DType, aligned: bool) -> str:
         "STORAGE": _TYPE_NAMES[dtype],
         "ALIGNED": int(aligned),
         "SUM_WARPS": SUM_WARPS,
+        "CODEC_THREADS": CODEC_THREADS,
+        "INT_BLOCK": INT_BLOCK,
+        "TOPK_BLOCK": TOPK_BLOCK,
+        "TINY_BITS": f"{TINY_BITS}u",
         "NF4_BLOCK": NF4_BLOCK,
         "NF4_VALUES": ", ".join(f"{value!r}f" for value in NF4_VALUES.tolist()),
     }

@@ -1,9 +1,11 @@
 """Operations on flat state on the shipped kernels."""
 
-from hpcopt.backend.cuda.launch import Kernels, blocks_for
+from hpcopt.backend.cuda.compiler import CODEC_THREADS
+from hpcopt.backend.cuda.launch import WARP, Kernels, blocks_for
 from hpcopt.backend.cuda.libraries import STREAM, address, cupy
 from hpcopt.backend.ops import AdamWStep, Array, SgdStep
 from hpcopt.layout.buffers import BF16, FP16, FP32, FP64
+from hpcopt.layout.codec import Codec
 
 KINDS = {FP32: 0, BF16: 1, FP16: 2, FP64: 3}
 """The kernels' `enum Kind`."""
@@ -54,3 +56,26 @@ class FusedUpdates:
         factors = map(float, (step.gradient_scale, step.weight_decay, step.momentum, 1 - step.dampening))
         rest = *factors, int(step.count == 1), int(step.nesterov), float(step.learning_rate)
         self._flat("sgd", (master, gradient, velocity, low), *rest, low=low)
+
+    def _run_codec(
+        self, action: str, threads: int, values: Array, codec: Codec, packed: Array, *rest: float
+    ) -> None:
+        """Gives each block of values that many threads."""
+        blocks = codec.blocks(values.size)
+        assert values.dtype == FP32 and packed.size >= blocks * codec.block_bytes
+        if codec.kind == "topk":
+            name, layout = (
+                "topk",
+                [codec.block_bytes // 4, codec.bitmap_start // 4, codec.kept, codec.low_bits],
+            )
+        else:
+            name, layout = "ints", [codec.code_bits]
+        grid = blocks_for(blocks * threads, CODEC_THREADS), CODEC_THREADS
+        arguments = (address(values),), values.size, address(packed), *layout, *rest
+        self._launch(f"{action}_{name}", self._dtype, *grid, *arguments)
+
+    def pack(self, x: Array, codec: Codec, packed: Array) -> None:
+        self._run_codec("pack", CODEC_THREADS if codec.kind == "topk" else WARP, x, codec, packed)
+
+    def unpack(self, packed: Array, codec: Codec, scale: float, out: Array) -> None:
+        self._run_codec("unpack", WARP, out, codec, packed, float(scale))

@@ -36,7 +36,7 @@ def combine(task: Task, out: Row, a: float, x: Row, b: float, y: Row) -> None:
 
 
 @instruction(VOID, BYTES, INT, INT)
-def _clear(builder: Value, out: Value, start: Value, count: Value) -> None:
+def clear(builder: Value, out: Value, start: Value, count: Value) -> None:
     """The C library's memset skips reading the memory that it overwrites."""
     cgutils.memset(builder, builder.gep(out, [start]), count, 0)
 
@@ -44,7 +44,7 @@ def _clear(builder: Value, out: Value, start: Value, count: Value) -> None:
 @kernel
 def fill_zero(task: Task, out: Bytes, count: int) -> None:
     start, stop = share(task, count)
-    _clear(out, start, stop - start)
+    clear(out, start, stop - start)
 
 
 @kernel

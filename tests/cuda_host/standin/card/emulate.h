@@ -173,6 +173,8 @@ inline bool __syncthreads_or(bool value) {
 
 inline void __syncthreads() { __syncthreads_or(false); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline unsigned atomicOr(unsigned* at, unsigned bits) { return std::exchange(*at, *at | bits); }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __uint_as_float(unsigned x) { return emulate::bits_as<float>(x); }
 inline unsigned __float_as_uint(float x) { return emulate::bits_as<unsigned>(x); }
