@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from hpcopt.backend.cuda.detect import count_gpus
+from hpcopt.backend.cuda.detect import find_gpus
 from hpcopt.errors import InputError
 
 PACKAGES = (
@@ -38,9 +38,10 @@ class Node:
 
 def find_node() -> Node:
     """Opens no CUDA context, which would take memory from the checks."""
-    count, reason = count_gpus()
-    if not count:
-        raise InputError(f"gpu-check needs a GPU, but {reason.replace(', or use --device cpu', '')}")
+    gpus = find_gpus()
+    if not (count := gpus.count):
+        remedy = gpus.remedy if gpus.has_driver else "Run on a node that has a GPU"
+        raise InputError(f"gpu-check needs a GPU, but {gpus.cause}.", f"{remedy}.")
     from hpcopt.backend.cuda.libraries import cupy
 
     versions = {"python": platform.python_version(), "cupy": cupy.__version__}

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,6 +28,7 @@ from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import FP32, DType, format_bytes
 from hpcopt.layout.job import Part
 from hpcopt.store.bench_file import Benchmark, Figure, Machine
+from hpcopt.system.console import Display
 from hpcopt.training.summary import versions
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Rig:
         with self.world.agreed():
             scratch = declare_scratch(self.settings.device, workload_of(self.part))
             memory = Memory(self.part.job, scratch, self.backend)
-        start_backend(self.backend, self.part, memory, self.world, self.node, self._warn)
+        start_backend(self.backend, self.part, memory, self.world, self.node, Display(self.world.rank == 0).warn)
         self.benchmark = Benchmark(self._machine(first), datetime.now(UTC).isoformat(timespec="seconds"))
         self.benchmark.tests = list(options.tests)
         self.nodes = self.benchmark.machine.nodes
@@ -74,10 +74,6 @@ class Rig:
     def device_settings(self) -> dict[str, object]:
         return {name: getattr(self.settings, name) for name in ("device", "precision", "threads")}
 
-    def _warn(self, text: str) -> None:
-        if self.world.rank == 0:
-            print(f"warning: {text}", file=sys.stderr, flush=True)
-
     def _machine(self, first: int) -> Machine:
         places = self.world.allgather((first, platform.node()))
         names, seen = dict(places), Counter[str]()
@@ -86,6 +82,8 @@ class Rig:
         for name in names.values():  # Containers on different nodes may share a name.
             seen[name] += 1
             hosts.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+        job_ids = filter(None, map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")))
+        gpu = self.backend.gpu
         with self._connected(self.world) as (_, transport):
             return Machine(
                 device=self.backend.name,
@@ -95,10 +93,10 @@ class Rig:
                 hosts=hosts,
                 nodes=[index[node] for node, _ in places],
                 transport=transport,
-                job_id=next(
-                    filter(None, map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))), None
-                ),
+                job_id=next(job_ids, None),
                 versions=versions(),
+                gpu=gpu.name if gpu else None,
+                gpu_bytes=gpu.total_bytes if gpu else None,
             )
 
     @contextmanager

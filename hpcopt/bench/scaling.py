@@ -77,7 +77,7 @@ def model_flops(spec: ModelSpec, seq_len: int) -> float:
 
 def peak_rate(machine: Machine, measured: float) -> tuple[float, str]:
     """A rank's FLOP/s that MFU is a share of, and what they are."""
-    if peak := dense_peak(machine.description, machine.precision):
+    if machine.gpu and (peak := dense_peak(machine.gpu, machine.precision)):
         return peak, f"the card's dense {machine.precision} peak"
     return measured, "best_matmul"
 

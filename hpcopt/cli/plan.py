@@ -24,7 +24,7 @@ from hpcopt.plan.command import command_line, with_absolute_paths, with_plan_fil
 from hpcopt.plan.rates import GIVEN, calibrated, default_rates, network
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
-from hpcopt.store.bench_file import calibration, read_benchmark
+from hpcopt.store.bench_file import read_benchmark
 from hpcopt.store.hf.source import ModelSource, find_model
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
@@ -59,8 +59,8 @@ def _find_source(args: argparse.Namespace, settings: Settings) -> ModelSource:
 
 
 def _question(args: argparse.Namespace, settings: Settings, source: ModelSource) -> Question:
-    measured = None if args.calibration is None else calibration(read_benchmark(Path(args.calibration)))
-    hardware = read_hardware(args, settings, measured)
+    measured = None if args.calibration is None else read_benchmark(Path(args.calibration))
+    hardware = read_hardware(args, settings, measured.machine if measured else None)
     settings = with_device(settings.restating(model=source.name), hardware)
     rates = default_rates(hardware, settings)
     if measured:

@@ -7,10 +7,10 @@ from hpcopt.config.settings import Settings, flag
 from hpcopt.config.units import read_bytes
 from hpcopt.engine.device import thread_share
 from hpcopt.errors import InputError
-from hpcopt.plan.gpus import GIB, GPUS, Gpu, described_memory, find_gpu, recognise
+from hpcopt.plan.gpus import GIB, GPUS, Gpu, find_gpu, recognise
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.this_machine import local_gpus, local_node
-from hpcopt.store.bench_file import Calibration
+from hpcopt.store.bench_file import Machine
 from hpcopt.system.resources import usable_cores
 
 _ASSUMED_HOST_BYTES = 256 * GIB
@@ -57,18 +57,20 @@ def _shape(args: argparse.Namespace, usual_per_node: int, most_per_node: int | N
     return nodes, each
 
 
-def _named_card(args: argparse.Namespace, measured: Calibration | None) -> tuple[Gpu | None, int] | None:
+def _named_card(args: argparse.Namespace, measured: Machine | None) -> tuple[Gpu | None, int] | None:
     """From the flags, or else from the GPU that the calibration ran on."""
-    described = measured.machine.description if measured and measured.machine.device == "cuda" else ""
-    gpu = recognise(described) if args.gpu is None else find_gpu(args.gpu)
+    gpu, size = None, None
+    if args.gpu is not None:
+        gpu = find_gpu(args.gpu)
+        size = gpu.memory
+    elif measured and measured.gpu:
+        gpu, size = recognise(measured.gpu), measured.gpu_bytes
     if args.gpu_memory is not None:
-        return gpu, read_bytes(args.gpu_memory, "--gpu-memory")
-    if args.gpu is None and (size := described_memory(described)):
-        return gpu, size
-    return (gpu, gpu.memory) if gpu else None
+        size = read_bytes(args.gpu_memory, "--gpu-memory")
+    return (gpu, size) if size else None
 
 
-def _with_gpus(args: argparse.Namespace, settings: Settings, measured: Calibration | None) -> Hardware | None:
+def _with_gpus(args: argparse.Namespace, settings: Settings, measured: Machine | None) -> Hardware | None:
     if named := _named_card(args, measured):
         nodes, each = _shape(args, 1, _USUAL_GPUS_PER_NODE)
         node = Node(each, _ASSUMED_HOST_BYTES * each)
@@ -82,7 +84,7 @@ def _with_gpus(args: argparse.Namespace, settings: Settings, measured: Calibrati
     return None
 
 
-def read_hardware(args: argparse.Namespace, settings: Settings, measured: Calibration | None) -> Hardware:
+def read_hardware(args: argparse.Namespace, settings: Settings, measured: Machine | None) -> Hardware:
     if settings.device == "cpu":
         for name in ("gpu", "gpu_memory", "gpus_per_node"):
             if getattr(args, name) is not None:

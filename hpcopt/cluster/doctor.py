@@ -1,6 +1,5 @@
 """Checks that the launched ranks can do what training asks of them. Every check is collective."""
 
-import ctypes
 import os
 import platform
 import shutil
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hpcopt.backend.cuda.detect import count_gpus
+from hpcopt.backend.cuda.detect import find_gpus
 from hpcopt.cluster import network
 from hpcopt.cluster.finding import Finding
 from hpcopt.cluster.storage import check_folder
@@ -54,12 +53,6 @@ def _in_time(check: str, rank: int) -> Iterator[None]:
         timer.cancel()
 
 
-def _has_nvidia_driver() -> bool:
-    with suppress(OSError):
-        return bool(ctypes.CDLL("libcuda.so.1"))
-    return False
-
-
 def _of_another_mpi(launcher_version: str, library: str) -> bool:
     return ("Open MPI" in launcher_version or "OpenRTE" in launcher_version) != ("Open MPI" in library)
 
@@ -70,6 +63,7 @@ class Doctor:
         self._gpu: Any = None
         self._uses_nccl = False
         with _in_time("first", world.rank):
+            self._visible = find_gpus()
             node = world.split_by_node()
             self._first_on_node = node.rank == 0
             self.ranks: list[dict[str, Any]] = world.allgather(self._describe_rank(node))
@@ -78,8 +72,7 @@ class Doctor:
     def _describe_rank(self, node: Group) -> dict[str, Any]:
         cores = usable_cores()
         neighbours = node.allgather(cores)
-        gpus, why_not = count_gpus()
-        if gpus:
+        if self._visible.count:
             from hpcopt.backend.cuda.backend import CudaBackend
 
             self._gpu = CudaBackend(node.rank)
@@ -91,7 +84,7 @@ class Doctor:
             "crowded": node.size > len(frozenset().union(*neighbours)),
             "gpu": self._gpu.description if self._gpu else None,
             "gpu_id": self._gpu.uuid if self._gpu else None,
-            "no_gpu": why_not or None,
+            "no_gpu": self._visible.problem or None,
             "versions": versions(),
         }
 
@@ -147,7 +140,7 @@ class Doctor:
         aware = f"MPI is {'' if is_cuda_aware() else 'not '}CUDA-aware"
         if not lacking:
             yield from self._between_gpus(aware)
-        elif not any(self._world.allgather(_has_nvidia_driver())):
+        elif not any(self._world.allgather(self._visible.has_driver)):
             yield Finding("gpu", "ok", f"none, so training uses the CPU and no NCCL; {aware}")
         else:
             text = f"rank {lacking[0]['rank']} on {lacking[0]['host']} can use no GPU"

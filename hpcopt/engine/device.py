@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
 from hpcopt.backend.base import Backend
-from hpcopt.backend.cuda.detect import count_gpus
+from hpcopt.backend.cuda.detect import find_gpus
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import workload_of
@@ -36,16 +36,16 @@ def _threads(node: Group) -> int:
 def _choose_device(asked: str, world: Group) -> tuple[str, str]:
     if asked == "cpu":
         return "cpu", "as asked"
-    found = world.allgather(count_gpus())
-    lacking = [(rank, reason) for rank, (count, reason) in enumerate(found) if not count]
+    lacking = [(rank, gpus) for rank, gpus in enumerate(world.allgather(find_gpus())) if not gpus.count]
     if not lacking:
         return "cuda", "as asked" if asked == "cuda" else "every rank sees a GPU"
-    rank, reason = lacking[0]
-    reason = reason if len(lacking) == len(found) else f"on rank {rank}, {reason}"
+    rank, gpus = lacking[0]
+    cause = gpus.cause if len(lacking) == world.size else f"on rank {rank}, {gpus.cause}"
     with world.agreed():
         if asked == "cuda":
-            raise InputError(f"--device cuda needs a GPU, but {reason}")
-    return "cpu", reason.split(". ")[0] if "driver was found" in reason else reason.rstrip(".")
+            raise InputError(f"--device cuda needs a GPU, but {cause}.", f"{gpus.remedy}.")
+    # Without a driver the machine is taken to have no GPU, and so nothing to mend.
+    return "cpu", f"{cause}. {gpus.remedy}" if gpus.has_driver else cause
 
 
 def open_device(settings: Settings, world: Group, node: Group) -> tuple[Backend, Settings, str]:

@@ -47,9 +47,8 @@ _SHORT_NAMES = {"v100": "V100-16GB", "a100": "A100-40GB", "4090": "RTX-4090", "h
 
 
 def _squeezed(name: str) -> str:
-    return re.sub(r"nvidia|tesla|geforce|sxm[2-5]?|hbm3e?|gi?b?$|[^a-z0-9]", "", name.lower()).removesuffix(
-        "gb"
-    )
+    squeezed = re.sub(r"nvidia|tesla|geforce|sxm[2-5]?|hbm3e?|gi?b?$|[^a-z0-9]", "", name.lower())
+    return squeezed.removesuffix("gb")
 
 
 def find_gpu(name: str) -> Gpu:
@@ -63,22 +62,16 @@ def find_gpu(name: str) -> Gpu:
     return GPUS[known[_squeezed(name)]]
 
 
-def recognise(description: str) -> Gpu | None:
+def recognise(name: str) -> Gpu | None:
     """The entry for a card as the driver names it, such as `NVIDIA A100-SXM4-80GB`."""
-    words = set(re.findall(r"[a-z0-9]+", description.lower()))
+    words = set(re.findall(r"[a-z0-9]+", name.lower()))
     if words & {"mig", "nvl", "laptop"}:
         return None
     matches = [gpu for gpu in _TABLE if words >= set(gpu.name.lower().split("-"))]
     return max(matches, key=lambda gpu: len(gpu.name), default=None)
 
 
-def described_memory(description: str) -> int | None:
-    """The size in a backend's description of its GPU."""
-    size = re.search(r"(\d+\.\d+) ([MG])iB", description)
-    return round(float(size[1]) * (GIB if size[2] == "G" else 2**20)) if size else None
-
-
-def dense_peak(description: str, precision: str) -> float | None:
+def dense_peak(name: str, precision: str) -> float | None:
     """The FLOP/s by which model FLOP utilisation is divided, if the card is known."""
-    gpu = recognise(description)
+    gpu = recognise(name)
     return gpu.peak(precision) if gpu else None

@@ -8,7 +8,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.plan.gpus import STAND_IN
 from hpcopt.plan.hardware import Hardware
-from hpcopt.store.bench_file import Calibration, Link
+from hpcopt.store.bench_file import Benchmark, Link
 
 ASSUMED, DATASHEET, MEASURED, GIVEN = "assumed", "datasheet", "measured", "given"
 
@@ -77,10 +77,10 @@ def default_rates(hardware: Hardware, settings: Settings) -> Rates:
     )
 
 
-def calibrated(rates: Rates, measured: Calibration, hardware: Hardware, settings: Settings) -> Rates:
+def calibrated(rates: Rates, measured: Benchmark, hardware: Hardware, settings: Settings) -> Rates:
     """Of a benchmark on another kind of device, only the network counts."""
     machine = measured.machine
-    rates = rates.changed(MEASURED, between=measured.between)
+    rates = rates.changed(MEASURED, between=measured.link("between"))
     if machine.device == hardware.device:
         if machine.device == "cpu":
             # Every precision is computed in fp32 there.
@@ -88,11 +88,11 @@ def calibrated(rates: Rates, measured: Calibration, hardware: Hardware, settings
         else:
             gpu = hardware.gpu or STAND_IN
             matmul, memory = gpu.peak(settings.precision) / gpu.peak(machine.precision), 1.0
-        rates = rates.changed(MEASURED, within=measured.within)
+        rates = rates.changed(MEASURED, within=measured.link("within"))
         for name, rate, scale in (
-            ("matmul", measured.matmul_rate, matmul),
-            ("attention", measured.attention_rate, matmul),
-            ("memory", measured.memory_bandwidth, memory),
+            ("matmul", measured.typical("compute.matmul"), matmul),
+            ("attention", measured.typical("compute.attention"), matmul),
+            ("memory", measured.typical("compute.memory_bandwidth"), memory),
         ):
             origin = MEASURED if scale == 1 else f"{MEASURED} x {scale:.2g}"
             rates = rates.changed(origin, **{name: rate * scale if rate else None})

@@ -5,9 +5,10 @@ the meaning of something changes.
 """
 
 import json
+import re
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -16,10 +17,9 @@ from hpcopt.errors import InputError
 from hpcopt.store.text_file import replace_text
 
 KIND = "hpcopt bench"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Label = str | int
-Scope = Literal["within", "between"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,19 @@ class Machine:
     transport: str
     job_id: str | None
     versions: dict[str, str]
+    gpu: str | None = None
+    """The first rank's, as its driver names it."""
+    gpu_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    latency: float
+    """Seconds, one way, of the smallest message."""
+    bandwidth: float
+    """Bytes a second, one way, of the largest message."""
+    bus_bandwidth: float
+    """Of the largest all-reduce over n ranks: bytes * 2 (n - 1) / n / seconds."""
 
 
 @dataclass
@@ -91,50 +104,9 @@ class Benchmark:
         values = [figure.value for figure in self.select(name, **labels)]
         return statistics.median(values) if values else None
 
-
-@dataclass(frozen=True)
-class Link:
-    latency: float
-    """Seconds, one way, of the smallest message."""
-    bandwidth: float
-    """Bytes a second, one way, of the largest message."""
-    bus_bandwidth: float
-    """Of the largest all-reduce over n ranks: bytes * 2 (n - 1) / n / seconds."""
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """What a time model needs, for one rank while all ranks work. None was not measured."""
-
-    machine: Machine
-    matmul_rate: float | None
-    """FLOP/s in the machine's precision."""
-    attention_rate: float | None
-    """FLOP/s forward and backward, counting 14 * head_dim for each head and visible pair of tokens."""
-    memory_bandwidth: float | None
-    """Bytes read and written a second."""
-    within: Link | None
-    between: Link | None
-    disk_write: float | None
-    """Bytes a second of a flushed checkpoint, all ranks together."""
-    disk_read: float | None
-
-
-def calibration(benchmark: Benchmark) -> Calibration:
-    def link(scope: Scope) -> Link | None:
-        latency, bandwidth, bus = (benchmark.typical(f"comm.{f.name}", scope=scope) for f in fields(Link))
+    def link(self, scope: Literal["within", "between"]) -> Link | None:
+        latency, bandwidth, bus = (self.typical(f"comm.{f.name}", scope=scope) for f in fields(Link))
         return Link(latency, bandwidth, bus) if latency and bandwidth and bus else None
-
-    return Calibration(
-        machine=benchmark.machine,
-        matmul_rate=benchmark.typical("compute.matmul") or None,
-        attention_rate=benchmark.typical("compute.attention") or None,
-        memory_bandwidth=benchmark.typical("compute.memory_bandwidth") or None,
-        within=link("within"),
-        between=link("between"),
-        disk_write=benchmark.typical("io.checkpoint_write") or None,
-        disk_read=benchmark.typical("io.checkpoint_read") or None,
-    )
 
 
 def as_json(benchmark: Benchmark) -> str:
@@ -164,7 +136,16 @@ def read_benchmark(path: Path) -> Benchmark:
         _check_machine(benchmark.machine)
     except _Misfit as error:
         raise InputError(f"{path} is damaged: {error}. {remedy}") from None
-    return benchmark
+    return _from_format_1(benchmark) if version < 2 else benchmark
+
+
+def _from_format_1(benchmark: Benchmark) -> Benchmark:
+    """It named the GPU only in the description, always as `GPU 0, NVIDIA L40S with 44.4 GiB`."""
+    found = re.fullmatch(r"GPU \d+, (.+) with (\d{1,4}\.\d) ([MG])iB", benchmark.machine.description)
+    if found is None:
+        return benchmark
+    size = round(float(found[2]) * (2**30 if found[3] == "G" else 2**20))
+    return replace(benchmark, machine=replace(benchmark.machine, gpu=found[1], gpu_bytes=size))
 
 
 class _Misfit(Exception):
@@ -187,16 +168,10 @@ def _checked(kind: Any, value: Any, place: str) -> Any:
         return {_text(key): _checked(inner[1], item, f"{place}.{key}") for key, item in value.items()}
     if origin is Literal and value in inner:
         return value
-    kinds: Sequence[Any] = (
-        inner if origin in (Union, UnionType) else (int, float) if kind is float else (kind,)
-    )
-    if type(value) not in kinds or (type(value) in (int, float) and not _is_size(value)):
+    kinds = inner if origin in (Union, UnionType) else (int, float) if kind is float else (kind,)
+    if type(value) not in kinds or (type(value) in (int, float) and not 0 <= value < 1e30):
         raise _Misfit(f"{_text(place)} is {json.dumps(value)[:40]}")
     return _text(value) if isinstance(value, str) else float(value) if kind is float else value
-
-
-def _is_size(number: float) -> bool:
-    return 0 <= number < 1e30
 
 
 def _text(value: str) -> str:

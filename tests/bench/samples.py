@@ -1,4 +1,4 @@
-"""Benchmarks that are made up, and a file of the first format, which every later release must read."""
+"""Benchmarks that are made up, and a file of each format, which every later release must read."""
 
 from pathlib import Path
 
@@ -6,6 +6,8 @@ from hpcopt.bench.catalogue import figure
 from hpcopt.store.bench_file import Benchmark, Machine, write_benchmark
 
 FORMAT_1 = Path(__file__).parents[1] / "released" / "earlier" / "benchmark.json"
+FORMAT_2 = Path(__file__).with_name("format-2.json")
+"""From the stand-in for CuPy, so its figures mean nothing."""
 
 
 def benchmark(*figures, hosts=("a", "b"), description="CPU", precision="fp32", **rest):

@@ -7,7 +7,7 @@ from hpcopt.bench.csv_file import write_csv
 from hpcopt.bench.expect import parse_bytes, read_limits
 from hpcopt.cli.main import main
 from hpcopt.errors import InputError
-from hpcopt.store.bench_file import calibration, read_benchmark
+from hpcopt.store.bench_file import read_benchmark
 from tests.bench.samples import FORMAT_1, benchmark, written
 from tests.support import launch
 
@@ -29,7 +29,7 @@ def test_a_job_on_uneven_nodes_writes_its_files_and_fails_its_floor(tmp_path):
     assert (found.machine.job_id, rows[0]["job_id"]) == ("=41", "'=41")
     if not found.machine.versions["mpi"].startswith("MPICH"):
         pytest.skip("only MPICH can treat one machine as several nodes")
-    assert found.machine.nodes == [0, 0, 1] and calibration(found).within and calibration(found).between
+    assert found.machine.nodes == [0, 0, 1] and found.link("within") and found.link("between")
     assert {f.labels["scope"]: f.labels["ranks"] for f in found.select("comm.all_reduce.time")} == {
         "within": 2,
         "between": 2,

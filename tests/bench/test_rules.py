@@ -1,6 +1,7 @@
 """What the benchmarks work out without ranks."""
 
 import os
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -80,11 +81,10 @@ def test_model_flops_equal_a_count_over_tensors_and_the_mask(family):
 
 
 @pytest.mark.parametrize(
-    ("description", "precision", "peak"),
-    [("GPU 0, NVIDIA H100 80GB HBM3 with 79.2 GiB", "bf16", 989e12), ("CPU", "bf16", 7e10)],
+    ("gpu", "peak"), [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA T4", 7e10), (None, 7e10)]
 )
-def test_mfu_is_a_share_of_the_dense_peak_or_else_of_the_measured_rate(description, precision, peak):
-    machine = benchmark(description=description, precision=precision).machine
+def test_mfu_is_a_share_of_the_dense_peak_or_else_of_the_measured_rate(gpu, peak):
+    machine = replace(benchmark(precision="bf16").machine, gpu=gpu)
     assert peak_rate(machine, 7e10)[0] == pytest.approx(peak, rel=1e-3)
 
 

@@ -14,7 +14,6 @@ from hpcopt.bench.suite import measure
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.store.bench_file import calibration
 
 SMALL = Sizes(64, 4 << 20, 32, seq_len=16, hidden=32, heads=4, layers=2, vocab=64)
 
@@ -81,8 +80,7 @@ def test_all_tests_give_every_figure_as_each_ends(bench, tmp_path):
     assert {figure.name for figure in found.figures} == {name for name in UNITS if "pairs" not in name}
     assert len({figure.title for figure in found.figures}) == len(found.figures)
     assert not list(tmp_path.iterdir())
-    rates = calibration(found)
-    assert all((rates.matmul_rate, rates.attention_rate, rates.within, rates.disk_write, rates.disk_read))
+    assert found.link("within") and all(figure.value > 0 for figure in found.figures if figure.unit != "share")
     ways = {(f.labels["layout"], f.labels["strategy"]) for f in found.select("train.mfu", scaling="weak")}
     assert ways == {
         ("dp", "easgd"),

@@ -21,7 +21,7 @@ from hpcopt.layout.buffers import BF16, FP32
 from tests.cuda_host import rig
 
 WORKLOAD = Workload(BF16, 64, 32, 48, Heads(4, 2, 16))
-COUNT_GPUS = "from hpcopt.backend.cuda.detect import count_gpus; print(count_gpus())"
+COUNT_GPUS = "from hpcopt.backend.cuda.detect import find_gpus; g = find_gpus(); print((g.count, g.problem))"
 
 
 @pytest.fixture(scope="module")

@@ -116,8 +116,8 @@ def test_a_slow_link_brings_advice_that_comes_true(capsys):
     assert 0.09 < rarer["time"]["dp_s"] / rarer["step_s"] <= 0.1
 
 
-def write_calibration(path, device="cpu", description="CPU", precision="fp32"):
-    machine = Machine(device, description, precision, 2, ["host"], [0], "MPI", None, {})
+def write_calibration(path, device="cpu", precision="fp32", **card):
+    machine = Machine(device, "Any text", precision, 2, ["host"], [0], "MPI", None, {}, **card)
     rates = {"matmul": 8e9, "attention": 4e9, "memory_bandwidth": 2e9}
     figures = [
         Figure(f"compute.{name}", {}, "", "higher", rate, rate, rate, 1) for name, rate in rates.items()
@@ -138,7 +138,7 @@ def test_calibration_replaces_rates_and_says_so(capsys, tmp_path):
     assert (rates["matmul"], rates["origins"]["matmul"]) == (4e9, "measured x 0.5")
     assert main(["plan", "--calibration", str(path), "--gpu", "H100"]) == 2
     path = write_calibration(
-        tmp_path / "gpu.json", "cuda", "GPU 0, NVIDIA H100 80GB HBM3 with 79.5 GiB", "bf16"
+        tmp_path / "gpu.json", "cuda", "bf16", gpu="NVIDIA H100 80GB HBM3", gpu_bytes=159 << 29
     )
     hardware = plan_json(capsys, "--calibration", path)["hardware"]
     assert (hardware["gpu"], hardware["device_bytes"]) == ("H100", 79.5 * 2**30)

@@ -7,17 +7,35 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpcopt.errors import InputError
-from hpcopt.store.bench_file import Link, calibration, read_benchmark, write_benchmark
+from hpcopt.store.bench_file import FORMAT_VERSION, Link, read_benchmark, write_benchmark
 from hpcopt.store.bench_tables import MOST_ROWS, format_quantity, tables
 from hpcopt.store.text_file import check_output, replace_text
-from tests.bench.samples import FORMAT_1, benchmark
+from tests.bench.samples import FORMAT_1, FORMAT_2, benchmark
 
 
 def test_the_first_format_calibrates_a_plan():
-    found = calibration(read_benchmark(FORMAT_1))
-    assert (found.matmul_rate, found.memory_bandwidth, found.disk_write) == (5e10, 8e9, 1e9)
-    assert found.between == Link(latency=2e-6, bandwidth=2e10, bus_bandwidth=1e10)
-    assert (found.within, found.disk_read, found.machine.threads) == (None, None, 4)
+    found = read_benchmark(FORMAT_1)
+    names = ("compute.matmul", "compute.memory_bandwidth", "io.checkpoint_write", "io.checkpoint_read")
+    assert [found.typical(name) for name in names] == [5e10, 8e9, 1e9, None]
+    assert found.link("between") == Link(latency=2e-6, bandwidth=2e10, bus_bandwidth=1e10)
+    assert (found.link("within"), found.machine.threads, found.machine.gpu) == (None, 4, None)
+
+
+@pytest.mark.parametrize(
+    ("version", "card"), [(1, ("NVIDIA H100 80GB HBM3", 159 << 29)), (2, (None, None))]
+)
+def test_only_the_first_format_names_its_gpu_in_the_description(tmp_path, version, card):
+    def on_gpu(content):
+        content["format_version"] = version
+        content["machine"] |= {"device": "cuda", "description": "GPU 3, NVIDIA H100 80GB HBM3 with 79.5 GiB"}
+
+    machine = read_benchmark(_changed(tmp_path, on_gpu)).machine
+    assert (machine.gpu, machine.gpu_bytes) == card
+
+
+def test_the_second_format_names_its_gpu():
+    machine = read_benchmark(FORMAT_2).machine
+    assert (machine.gpu, machine.gpu_bytes) == ("Stand-in GPU", 0)
 
 
 def test_what_is_written_is_read_back(tmp_path):
@@ -45,7 +63,7 @@ def test_keys_from_a_later_release_are_passed_over(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda c: c.update(format_version=2), "Upgrade hpcopt"),
+        (lambda c: c.update(format_version=FORMAT_VERSION + 1), "Upgrade hpcopt"),
         (lambda c: c.update(kind="other"), "holds no benchmark"),
         (lambda c: c["figures"][1].update(value=float("nan")), r"figures\[1\].value is NaN"),
         (lambda c: c["figures"][1].update(value=-1), r"figures\[1\].value is -1"),
@@ -78,7 +96,7 @@ def test_any_one_changed_value_is_refused_or_usable(tmp_path_factory, data, valu
     except InputError as error:
         assert str(path) in str(error)
     else:
-        assert calibration(found).machine.threads > 0
+        assert found.machine.threads > 0 and found.link("within") is None
         assert all(line.encode() for table in tables(found.figures) for line in list(table.lines())[1:])
 
 

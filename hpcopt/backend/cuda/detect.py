@@ -3,44 +3,59 @@
 import ctypes
 import importlib.util
 import os
+from dataclasses import dataclass
 
 _NO_DEVICE = 100
 
 
-def count_gpus() -> tuple[int, str]:
-    """The GPUs that this process can use, and if there are none, the reason and its remedy."""
+@dataclass(frozen=True)
+class VisibleGpus:
+    count: int = 0
+    cause: str = ""
+    """Of there being none that this process can use."""
+    remedy: str = ""
+    has_driver: bool = True
+
+    @property
+    def problem(self) -> str:
+        return "" if self.count else f"{self.cause}. {self.remedy}."
+
+
+def find_gpus() -> VisibleGpus:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return 0, "no NVIDIA driver was found. Run on a node that has a GPU, or use --device cpu."
+        remedy = "Run on a node that has a GPU, or use --device cpu"
+        return VisibleGpus(0, "no NVIDIA driver was found", remedy, has_driver=False)
     count, version = ctypes.c_int(0), ctypes.c_int(0)
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):
-        return 0, f"the NVIDIA driver did not start (CUDA error {status}). Check that nvidia-smi works here."
+        cause = f"the NVIDIA driver did not start (CUDA error {status})"
+        return VisibleGpus(0, cause, "Check that nvidia-smi works here")
     if count.value == 0:
-        return 0, _none_visible()
+        return _none_visible()
     driver.cuDriverGetVersion(ctypes.byref(version))
-    if problem := _cupy_problem("cuda13" if version.value >= 13000 else "cuda12"):
-        return 0, problem
-    return count.value, ""
+    if problem := _cupy_problem():
+        extra = "cuda13" if version.value >= 13000 else "cuda12"
+        remedy = f'Install it with: pip install "hpcopt[{extra}]" (a V100 needs cuda12)'
+        return VisibleGpus(0, f"there is a GPU, but {problem}", remedy)
+    return VisibleGpus(count.value)
 
 
-def _none_visible() -> str:
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is not None:
-        return f"CUDA_VISIBLE_DEVICES={chosen!r} names no GPU of this node. Change it or unset it."
-    return "the NVIDIA driver sees no GPU. Ask the scheduler for one (Slurm: --gpus-per-node)."
+def _none_visible() -> VisibleGpus:
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        cause = f"CUDA_VISIBLE_DEVICES={chosen!r} names no GPU of this node"
+        return VisibleGpus(0, cause, "Change it or unset it")
+    return VisibleGpus(0, "the NVIDIA driver sees no GPU", "Ask the scheduler for one (Slurm: --gpus-per-node)")
 
 
-def _cupy_problem(extra: str) -> str | None:
-    remedy = f'Install it with: pip install "hpcopt[{extra}]" (a V100 needs cuda12).'
+def _cupy_problem() -> str | None:
     if importlib.util.find_spec("cupy") is None:
-        return f"there is a GPU, but CuPy is not installed. {remedy}"
+        return "CuPy is not installed"
     try:
         from hpcopt.backend.cuda.libraries import cupy
 
         cupy.cuda.runtime.getDeviceCount()
     except Exception as error:
-        cause = " ".join(str(error).split())[:200]
-        return f"there is a GPU, but this CuPy cannot use it ({cause}). {remedy}"
+        return f"this CuPy cannot use it ({' '.join(str(error).split())[:200]})"
     return None
