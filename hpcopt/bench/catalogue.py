@@ -7,6 +7,7 @@ from hpcopt.store.bench_file import Figure, Label
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
 _SWEPT = {"time": "s", "algorithm_bandwidth": "B/s", "bus_bandwidth": "B/s"}
+_RMA_ARRAYS = ("get_accumulate", "accumulate")
 
 UNITS = {
     "compute.matmul": "FLOP/s",
@@ -20,11 +21,8 @@ UNITS = {
     "comm.ping_pong.bandwidth": "B/s",
     "comm.pairs.latency": "s",
     "comm.pairs.bandwidth": "B/s",
-    **{
-        f"rma.{name}.time": "s"
-        for name in ("get_accumulate", "accumulate", "fetch_and_op", "compare_and_swap")
-    },
-    **{f"rma.{name}.bandwidth": "B/s" for name in ("get_accumulate", "accumulate")},
+    **{f"rma.{name}.time": "s" for name in (*_RMA_ARRAYS, "fetch_and_op", "compare_and_swap")},
+    **{f"rma.{name}.bandwidth": "B/s" for name in _RMA_ARRAYS},
     "io.checkpoint_write": "B/s",
     "io.plain_write": "B/s",
     "io.share_of_plain": "share",

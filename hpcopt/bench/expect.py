@@ -3,7 +3,6 @@
 import difflib
 import math
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from hpcopt.bench.catalogue import UNITS, lower_is_better
 from hpcopt.errors import InputError
 from hpcopt.store.bench_file import Benchmark, Label
 from hpcopt.store.bench_tables import PREFIXES, format_quantity
+from hpcopt.store.text_file import read_toml
 
 _BINARY = {f"{letter}i": 1024.0**power for power, letter in enumerate("KMGT", 1)}
 _SCALES = PREFIXES | _BINARY | {"K": 1e3, "\N{MICRO SIGN}": 1e-6, "\N{GREEK SMALL LETTER MU}": 1e-6}
@@ -60,13 +60,7 @@ class Limit:
 
 
 def read_limits(path: Path) -> list[Limit]:
-    try:
-        raw = path.read_bytes()
-        table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read --expect {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Write lines like {_EXAMPLE}") from None
+    table = read_toml(path, "--expect", _EXAMPLE)
     limits = [_limit(key, value, f"{path}: {key!r}") for key, value in _flattened(table)]
     if not limits:
         raise InputError(f"{path} sets no limit. Write lines like {_EXAMPLE}")

@@ -79,10 +79,8 @@ def _measure(rig: Rig, session: Session, workload: Workload) -> None:
 
     labels: dict[str, Label] = {"model": workload.name, "ranks": world.size, "bytes": nbytes}
     cache = "cold" if max(cached) <= _COLD else "warm"
-    written, plainly = (
-        rate("io.checkpoint_write", labels, nbytes, saves),
-        rate("io.plain_write", labels, nbytes, plains),
-    )
+    written = rate("io.checkpoint_write", labels, nbytes, saves)
+    plainly = rate("io.plain_write", labels, nbytes, plains)
     shares = [plain / save for plain, save in zip(plains, saves, strict=True)]
     rig.add([written, plainly, figure("io.share_of_plain", labels, shares, written.value / plainly.value)])
     rig.add([rate("io.checkpoint_read", labels | {"cache": cache}, nbytes, reads)])

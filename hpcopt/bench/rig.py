@@ -52,7 +52,9 @@ class Rig:
         with self.world.agreed():
             scratch = declare_scratch(self.settings.device, workload_of(self.part))
             memory = Memory(self.part.job, scratch, self.backend)
-        start_backend(self.backend, self.part, memory, self.world, self.node, Display(self.world.rank == 0).warn)
+        start_backend(
+            self.backend, self.part, memory, self.world, self.node, Display(self.world.rank == 0).warn
+        )
         self.benchmark = Benchmark(self._machine(first), datetime.now(UTC).isoformat(timespec="seconds"))
         self.benchmark.tests = list(options.tests)
         self.nodes = self.benchmark.machine.nodes

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hpcopt.bench.catalogue import figure
 from hpcopt.bench.compute import matmul
@@ -16,7 +16,10 @@ from hpcopt.bench.options import SEQUENCES
 from hpcopt.bench.rig import Rig
 from hpcopt.bench.workload import Workload, train_until
 from hpcopt.comm.group import Group
-from hpcopt.layout.spec import ModelSpec
+from hpcopt.layout.spec import ModelSpec, Shard
+from hpcopt.layout.tensors import Tuning
+from hpcopt.model.counts import total
+from hpcopt.model.layer import Layer
 from hpcopt.plan.gpus import dense_peak
 from hpcopt.store.bench_file import Figure, Label, Machine
 from hpcopt.store.run_folder import METRICS
@@ -68,11 +71,10 @@ def trials(spec: ModelSpec, nodes: list[int], strong_sequences: int) -> Iterator
 
 def model_flops(spec: ModelSpec, seq_len: int) -> float:
     """For a token, forward and backward: the matmuls, and attention over the keys that it may see."""
-    query_width = spec.heads * spec.head_dim
-    widths = 2 * query_width + 2 * spec.kv_heads * spec.head_dim + 3 * spec.intermediate
-    spans = (min(window or seq_len, seq_len) for window in spec.windows)
-    keys = sum(span - span * (span - 1) / (2 * seq_len) for span in spans)
-    return 6 * spec.hidden * (spec.layers * widths + spec.vocab) + 12 * query_width * keys
+    whole = Shard.of(spec, 1, 0)
+    forward = total(cast(Layer, layer).cost(whole, Tuning(), seq_len, False) for layer in spec.stack)
+    weights = sum(map(math.prod, forward.matmuls)) + spec.vocab * spec.hidden
+    return 3 * (2 * weights + forward.attention)
 
 
 def peak_rate(machine: Machine, measured: float) -> tuple[float, str]:

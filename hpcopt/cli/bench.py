@@ -11,7 +11,7 @@ from hpcopt.bench.compare import change_table, compare, differences
 from hpcopt.bench.csv_file import FIRST_COLUMNS, write_csv
 from hpcopt.bench.expect import Limit, parse_bytes, read_limits
 from hpcopt.bench.options import TESTS, Options
-from hpcopt.cli.flags import suggestion
+from hpcopt.cli.flags import refuse_empty, suggestion
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import Settings, flag
@@ -110,10 +110,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     tests = _tests(args.words)
     for name, value in vars(args).items():
-        if value == "":
-            raise InputError(
-                f"{flag(name)} is empty; is a shell variable unset? Give it a value, or drop it."
-            )
+        refuse_empty(name, value)
         if value is not None and name in _USED_BY and not set(tests) & set(_USED_BY[name]):
             raise InputError(f"{flag(name)} is only for `bench {'|'.join(_USED_BY[name])}`. Drop it.")
     return _compare(args) if tests == ("compare",) else _measure(args, _options(args, tests))
@@ -165,12 +162,10 @@ def _breaches(limits: list[Limit], tests: Iterable[str], benchmark: Benchmark) -
     breaches = [breach for limit in applying for breach in limit.breaches(benchmark)]
     if limits:
         verdict = "not met" if breaches else "met"
-        left = f"; {len(limits) - len(applying)} are for tests that did not run" * (
-            len(applying) < len(limits)
-        )
+        idle = len(limits) - len(applying)
+        left = f"; {idle} are for tests that did not run" if idle else ""
         print(
-            "\n".join([*breaches, f"Expectations {verdict} ({len(applying)} checked{left})."]),
-            file=sys.stderr,
+            *breaches, f"Expectations {verdict} ({len(applying)} checked{left}).", sep="\n", file=sys.stderr
         )
     return breaches
 

@@ -6,8 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from hpcopt.cli.flags import add_settings, read_settings
-from hpcopt.cli.run_argument import add_run, only
+from hpcopt.cli.flags import add_run, add_settings, only, read_settings
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.errors import EXIT_DONE
 from hpcopt.inference.evaluate import LAYOUT_SETTINGS, evaluate

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcopt.cli.run_argument import add_run
+from hpcopt.cli.flags import add_run
 from hpcopt.comm.mpi import launched_as
 from hpcopt.data.tokenizer_files import VOCABULARY
 from hpcopt.errors import EXIT_DONE, InputError

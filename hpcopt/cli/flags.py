@@ -5,8 +5,7 @@ import datetime
 import difflib
 import os
 import string
-import tomllib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -15,6 +14,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from hpcopt.config.option import Origin
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
+from hpcopt.store.text_file import read_toml
 
 _ELSEWHERE = {"--lr": "--learning-rate", "--batch-size": "--global-batch-size", "--steps": "--max-steps"}
 """What other trainers call our flags."""
@@ -78,25 +78,30 @@ def read_settings(args: argparse.Namespace, unexpanded: Collection[str] = ()) ->
             origin, {n: tuple(v) if isinstance(v, list) else v for n, v in values.items()}
         )
     for name, value in settings.values(settings.given).items():
-        if value == "" or (isinstance(value, tuple) and "" in value):
-            raise InputError(
-                f"{flag(name)} is empty; is a shell variable unset?", "Give it a value, or drop it."
-            )
+        refuse_empty(name, value)
     return settings
 
 
+def refuse_empty(name: str, value: object) -> None:
+    if value == "" or (isinstance(value, list | tuple) and "" in value):
+        raise InputError(f"{flag(name)} is empty; is a shell variable unset?", "Give it a value, or drop it.")
+
+
+def only(settings: Settings, names: Set[str]) -> Settings:
+    """A run file also holds the optimizer and the layout of training, which eval and generate do not take."""
+    return settings.without(*settings.given - names)
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    kinds = "a run folder (its newest checkpoint), a checkpoint, a model's folder, a hub id or a PEFT adapter"
+    add("run", metavar="RUN", help=kinds)
+    add("--base", metavar="MODEL", help="where the base model of adapters is, if it has moved")
+
+
 def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
-    try:
-        raw = path.read_bytes()
-        table = tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Write lines like `seq-len = 512`, in UTF-8."
-        ) from None
     values: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in read_toml(path, "--config", "`seq-len = 512`, in UTF-8.").items():
         name = key.strip().lower().replace("-", "_")
         if isinstance(value, dict):
             raise InputError(f"{path} has a table [{key}]. Put every key at the top level.")
@@ -136,10 +141,8 @@ def _typed(name: str, value: Any, place: str) -> Any:
         wanted, fits = f"one of {', '.join(get_args(kind))}", value in get_args(kind)
     elif get_origin(kind) is tuple:
         value = [value] if isinstance(value, str) else value
-        wanted, fits = (
-            "a path or a list of paths",
-            isinstance(value, list) and all(isinstance(v, str) for v in value),
-        )
+        wanted = "a path or a list of paths"
+        fits = isinstance(value, list) and all(isinstance(v, str) for v in value)
     else:
         if isinstance(value, bool) and OPTIONS[name].bare is not None:
             value = OPTIONS[name].bare if value else 0

@@ -1,13 +1,11 @@
 """`hpcopt generate`."""
 
 import argparse
-import sys
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from itertools import tee
 
-from hpcopt.cli.flags import add_settings, read_settings
-from hpcopt.cli.run_argument import add_run, only
+from hpcopt.cli.flags import add_run, add_settings, only, read_settings
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.comm.group import Group
 from hpcopt.errors import EXIT_DONE
@@ -84,9 +82,8 @@ def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> Non
 
 
 def _stream(pieces: Iterable[str], loud: bool) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
     for piece in pieces:
         if loud:
-            print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+            print(piece, end="", flush=True)
     if loud:
         print(flush=True)

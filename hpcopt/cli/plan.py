@@ -19,9 +19,10 @@ from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import typical_config
 from hpcopt.layout.job import Job
-from hpcopt.plan.answer import answer, compare, cost
+from hpcopt.plan.answer import answer, compare_methods, run_totals
 from hpcopt.plan.command import command_line, with_absolute_paths, with_plan_file
 from hpcopt.plan.rates import GIVEN, calibrated, default_rates, network
+from hpcopt.plan.saves import quota_warning
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
 from hpcopt.store.bench_file import read_benchmark
@@ -128,13 +129,15 @@ def run(args: argparse.Namespace) -> int:
     source = _find_source(args, settings)
     question = _question(args, settings, source)
     job, figures = answer(question)
-    figures |= {"estimate": args.parameters is not None} | cost(figures, _steps(job, tokens))
+    figures |= {"estimate": args.parameters is not None} | run_totals(job, figures, _steps(job, tokens))
     if tokens and figures["fits"]:
         job = replace(job, settings=job.settings.layered(Origin.FLAG, {"max_steps": figures["steps"]}))
         figures["command"] = command_line(job, question.hardware)
-    figures["advice"] += _lacking(source, settings) if figures["fits"] else []
+    if figures["fits"]:
+        quota = quota_warning(settings, figures["kept_checkpoints"] or 0, figures["checkpoint_bytes"])
+        figures["advice"] += filter(None, [quota, *_lacking(source, settings)])
     if args.compare:
-        figures["methods"] = compare(question)
+        figures["methods"] = compare_methods(question)
     if figures["fits"] and args.output is not None:
         stored = replace(job, settings=with_absolute_paths(job.settings))
         write_plan(Path(args.output), stored, source.config, figures=figures)

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from hpcopt.cli.flags import add_settings, read_settings
+from hpcopt.cli.flags import add_settings, read_settings, refuse_empty
 from hpcopt.cluster.submission import Request, prepare_script
 from hpcopt.config.settings import OPTIONS, flag
 from hpcopt.config.units import read_seconds
@@ -68,10 +68,7 @@ def _take_file(args: argparse.Namespace) -> None:
 
 def _check_flags(args: argparse.Namespace) -> None:
     for name, value in vars(args).items():
-        if value == "" or (isinstance(value, list) and "" in value):
-            raise InputError(
-                f"{flag(name)} is empty; is a shell variable unset? Give it a value, or drop it."
-            )
+        refuse_empty(name, value)
         if name in _COUNTS and value is not None and value < 1:
             raise InputError(f"{flag(name)} is {value}. Give 1 or more.")
 

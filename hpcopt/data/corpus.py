@@ -11,6 +11,7 @@ from hpcopt.data.split import Split
 from hpcopt.data.token_file import TokenFile
 from hpcopt.errors import InputError
 from hpcopt.layout.batch import TokenSequence
+from hpcopt.layout.buffers import counted
 
 
 class TokenSequences(Protocol):
@@ -45,12 +46,8 @@ class Corpus:
 
     def describe_file(self, index: int) -> list[str]:
         contents = self._files[index].contents
-        origin = _some(len(contents.sources), "file") if contents.sources else "the built-in text"
-        sizes = (
-            _some(contents.rows, "row"),
-            _some(contents.tokens, "token"),
-            _some(contents.targets, "target"),
-        )
+        origin = counted(len(contents.sources), "file") if contents.sources else "the built-in text"
+        sizes = map(counted, (contents.rows, contents.tokens, contents.targets), ("row", "token", "target"))
         title = "Held-out data" if index else "Data"
         return [f"{title}: {', '.join(sizes)}, from {origin}", *(f"  {note}" for note in contents.notes)]
 
@@ -64,8 +61,8 @@ class Corpus:
         counts, seq_len = side.counts, self._settings.seq_len
         full = counts.tokens / len(side) / seq_len
         summary = (
-            f"{title}: {_some(counts.tokens, 'token')} of {_some(counts.rows, 'row')} in "
-            f"{_some(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
+            f"{title}: {counted(counts.tokens, 'token')} of {counted(counts.rows, 'row')} in "
+            f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
         )
         return [summary, *(f"  {line}" for line in _losses(counts, seq_len))]
 
@@ -83,10 +80,6 @@ def _losses(counts: Counts, seq_len: int) -> list[str]:
         "rows without a target": counts.without_target,
     }
     return [f"{what}: {count:,}" for what, count in lines.items() if count]
-
-
-def _some(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'' if count == 1 else 's'}"
 
 
 def _two_files(

@@ -15,14 +15,12 @@ from hpcopt.data.token_file import Contents, TokenFile, is_hdf5, write_tokens
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
 
-Progress = Callable[[int, int], None]
-
 
 def prepare(
     settings: DataConfig,
     tokenizer: Tokenizer,
     output: Path,
-    progress: Progress | None = None,
+    progress: Callable[[int, int], None] | None = None,
     held_out: bool = False,
 ) -> Path:
     """Returns the token file to read: `output`, or the user's own if the data is prepared already.
@@ -57,10 +55,6 @@ def prepare(
 def _contents(path: Path) -> Contents:
     with closing(TokenFile(path)) as file:
         return file.contents
-
-
-def _sources(files: list[Path]) -> dict[str, str]:
-    return {str(file.absolute()): digest(file) for file in files}
 
 
 def _named(files: Collection[object]) -> str:
@@ -100,7 +94,7 @@ def _check_reusable(output: Path, files: list[Path], columns: list[str | None], 
     if not is_hdf5(output):
         raise InputError(f"{output} exists and is not a token file. Remove it, or choose another name.")
     contents = _contents(output)
-    now, run = _sources(files), output.parent
+    now, run = {str(file.absolute()): digest(file) for file in files}, output.parent
     if _are_other_files(contents.sources, now):
         made = f"{run} was trained on" if is_run_folder(run) else f"{output} was prepared from"
         raise InputError(

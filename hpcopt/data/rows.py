@@ -105,21 +105,17 @@ class _Cells:
         values = self.items(role)
         if len(values) > ROW_LIMIT:
             raise self.place.too_large()
-        if (
-            set(map(type, values)) - {int}
-            or min(values, default=0) < 0
-            or max(values, default=0) > LARGEST_ID
-        ):
-            for value in values:
-                if (
-                    type(value) not in (int, float)
-                    or value % 1
-                    or not (0 <= value <= LARGEST_ID or value == also)
-                ):
-                    raise self.place.error(
-                        f"{self._columns[role]!r} holds {quoted(value)}. "
-                        f"It must be a flat list of whole numbers from 0 up{f', or {also}' if also else ''}."
-                    )
+        plain = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) <= LARGEST_ID
+        for value in () if plain else values:
+            if (
+                type(value) not in (int, float)
+                or value % 1
+                or not (0 <= value <= LARGEST_ID or value == also)
+            ):
+                raise self.place.error(
+                    f"{self._columns[role]!r} holds {quoted(value)}. "
+                    f"It must be a flat list of whole numbers from 0 up{f', or {also}' if also else ''}."
+                )
         return np.array(values, np.int32)
 
 

@@ -27,14 +27,17 @@ TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def load_tokenizer(folder: Path | None, chat_template: str | None = None) -> "Tokenizer":
     """The tokenizer in a model's folder, or with None the byte tokenizer of the tiny model."""
     files = tokenizer_files.byte_files() if folder is None else tokenizer_files.model_files(folder)
-    if chat_template == NO_TEMPLATE:
-        files.pop(TEMPLATE, None)
-    elif chat_template is not None:
-        files[TEMPLATE] = tokenizer_files.find_template(chat_template)
-    tokenizer = Tokenizer(files, str(folder or "The model"))
+    tokenizer = Tokenizer(with_template(files, chat_template), str(folder or "The model"))
     if chat_template not in (None, NO_TEMPLATE):
         _ = tokenizer.template.turn_end  # A template that cannot work is refused before any data is read.
     return tokenizer
+
+
+def with_template(files: Mapping[str, str], chat_template: str | None) -> dict[str, str]:
+    """`chat_template` is the flag's value, and replaces the model's own."""
+    if chat_template == NO_TEMPLATE:
+        return {name: text for name, text in files.items() if name != TEMPLATE}
+    return {**files, TEMPLATE: tokenizer_files.find_template(chat_template)} if chat_template else dict(files)
 
 
 class Tokenizer:
@@ -44,10 +47,6 @@ class Tokenizer:
         self._generation: dict[str, Any] = json.loads(files.get(GENERATION, "{}"))
         self._origin = origin
         self.chat_template = files.get(TEMPLATE)
-
-    @classmethod
-    def from_files(cls, files: Mapping[str, str]) -> "Tokenizer":
-        return cls(files)
 
     def files(self) -> dict[str, str]:
         """What an export holds, so that other programs tokenise alike and stop at the end of a turn."""

@@ -24,10 +24,8 @@ def like_llama(
 ) -> ModelSpec:
     qkv = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     mlp = Mlp(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
-    first, second = (
-        Norm("input_layernorm", config.norm_eps),
-        Norm("post_attention_layernorm", config.norm_eps),
-    )
+    first = Norm("input_layernorm", config.norm_eps)
+    second = Norm("post_attention_layernorm", config.norm_eps)
     attentions = (Attention(qkv, "self_attn.o_proj", config.rope, w, qkv_bias, head_norms) for w in windows)
     stack = [Layer("model.layers", ((first, attention), (second, mlp))) for attention in attentions]
     return config.model("model.embed_tokens", stack, Norm("model.norm", config.norm_eps), "lm_head")

@@ -79,10 +79,8 @@ def typical_config(parameters: int) -> dict[str, Any]:
     specs = {name: read_spec(PRESETS[name], name) for name in _TYPICAL}
     name = min(specs, key=lambda name: abs(log(specs[name].parameters / parameters)))
     spec = specs[name]
-    in_layers, each = (
-        parameters - spec.parameters + spec.stack_parameters,
-        spec.stack_parameters // spec.layers,
-    )
+    in_layers = parameters - spec.parameters + spec.stack_parameters
+    each = spec.stack_parameters // spec.layers
     layers = max(1, round(in_layers / each))
     wider = (in_layers / layers - each) / (3 * spec.hidden)
     # In steps that every tensor-parallel size of the shape divides.

@@ -5,6 +5,7 @@ h5py has it, and otherwise through MPI-IO at the datasets' offsets. The files ar
 """
 
 import errno
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -110,12 +111,8 @@ def _lay_out(path: Path, datasets: Mapping[str, Dataset]) -> dict[str, int]:
     # Ranks of a killed job may still hold the old file open; a new inode keeps their writes out of ours.
     path.unlink(missing_ok=True)
     with editing(path, create=True) as file:
-        return {
-            name: file.create_dataset(
-                name, d.shape, d.dtype, dcpl=properties, fill_time="never"
-            ).id.get_offset()
-            for name, d in datasets.items()
-        }
+        create = functools.partial(file.create_dataset, dcpl=properties, fill_time="never")
+        return {name: create(name, d.shape, d.dtype).id.get_offset() for name, d in datasets.items()}
 
 
 @contextmanager

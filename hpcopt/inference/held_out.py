@@ -92,22 +92,15 @@ def _open(model: TrainedModel, settings: Settings, files: list[Path], stack: Exi
         _check_unchanged(corpus_of(*files), model.checkpoint)
     if not settings.eval_data and len((split := corpus_of(files[0])).held_out):
         hint = "  as `train` holds out of this data; --eval-data scores whole files"
-        return HeldOut(
-            split.held_out,
-            settings.seq_len,
-            split.describe_file(0) + split.describe_held_out() + [hint] * bool(settings.given & _FILES),
-        )
+        lines = split.describe_file(0) + split.describe_held_out() + [hint] * bool(settings.given & _FILES)
+        return HeldOut(split.held_out, settings.seq_len, lines)
     if not settings.eval_data and not settings.given & (_FILES | {"val_split"}):
         raise InputError(f"The run of {model.name} held nothing out. Name files to score with --eval-data.")
     whole = corpus_of(files[-1], files[-1])
-    note = (
-        []
-        if settings.eval_data
-        else ["  `train` would hold nothing out of this data, so all of it is scored"]
-    )
-    return HeldOut(
-        whole.held_out, settings.seq_len, whole.describe_file(1) + whole.describe_held_out() + note
-    )
+    lines = whole.describe_file(1) + whole.describe_held_out()
+    if not settings.eval_data:
+        lines.append("  `train` would hold nothing out of this data, so all of it is scored")
+    return HeldOut(whole.held_out, settings.seq_len, lines)
 
 
 @contextmanager

@@ -66,6 +66,10 @@ def arrange(buffers: Iterable[Buffer]) -> Arrangement:
     return Arrangement(offsets, totals)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:

@@ -10,8 +10,6 @@ from hpcopt.layout.spec import ModelSpec, Shard
 from hpcopt.layout.tensors import ROLES, Block, Entry, Pattern, Role, TensorTable, Unit
 from hpcopt.layout.tensors import Tuning as Tuning
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 BLOCK_ALIGNMENT = 64
 
 

@@ -97,10 +97,9 @@ class Entry(NamedTuple):
     @property
     def size(self) -> int:
         """In the flat state of its role."""
-        shape = _stacked(self.tensors)
-        return (
-            Nf4Layout(shape[0], self.tensors[0].box[1]).codes.stop if self.role == "nf4" else math.prod(shape)
-        )
+        if self.role == "nf4":
+            return Nf4Layout(self.shape[0], self.tensors[0].box[1]).codes.stop
+        return math.prod(self.shape)
 
 
 @dataclass(frozen=True)
@@ -214,9 +213,5 @@ class TensorTable:
         """`wanted` sees the patterns' blocks, so it must not go by names or spans."""
         within = {p: merge([block.span for block in p.trained if wanted(block)]) for p in self._patterns}
         return merge(
-            [
-                span.shifted(unit.spans["trained"].start)
-                for unit in self.units
-                for span in within[unit.pattern]
-            ]
+            s.shifted(unit.spans["trained"].start) for unit in self.units for s in within[unit.pattern]
         )

@@ -70,20 +70,16 @@ class KvCache:
         """For one token. The query heads that share a KV head are the rows of one matmul."""
         ops, members = self._ops, heads.queries // heads.kv
         scores, shares = (carve(x, heads.queries, len(seen)) for x in (self._scores, self._shares))
-        groups = [Span(head, head + 1) for head in range(heads.kv)]
-        for group in groups:
-            rows, keys = group.scaled(members).slice, seen[:, group.scaled(heads.dim).slice]
-            ops.matmul(by_head[rows], keys.T, scores[rows], heads.dim**-0.5)
+        groups = [slice(head * members, (head + 1) * members) for head in range(heads.kv)]
+        keys_then_values = seen.reshape(len(seen), 2 * heads.kv, heads.dim)
+        for head, rows in enumerate(groups):
+            ops.matmul(by_head[rows], keys_then_values[:, head].T, scores[rows], heads.dim**-0.5)
         # Where the target lies in no column, the gradient of the cross-entropy is the softmax.
         ops.logit_stats(scores, self._targets, 1, self._stats[0])
         ops.cross_entropy(scores, self._targets, 1, self._stats, 1.0, self._loss)
         ops.combine(shares, 1.0, scores)
-        for group in groups:
-            rows, values = (
-                group.scaled(members).slice,
-                seen[:, group.shifted(heads.kv).scaled(heads.dim).slice],
-            )
-            ops.matmul(shares[rows], values, out[rows])
+        for head, rows in enumerate(groups, heads.kv):
+            ops.matmul(shares[rows], keys_then_values[:, head], out[rows])
 
 
 class Decoder:
@@ -97,12 +93,9 @@ class Decoder:
         self._loader = BatchLoader(part, backend, arrays)
         positions = len(arrays["decode.positions"])
         by_head = np.arange(part.job.micro_tokens * heads.width // heads.dim, dtype=np.int32)
-        constants = {
-            "positions": np.arange(positions, dtype=np.int32),
-            "kv_rows": by_head.reshape(part.job.micro_tokens, -1)[:, heads.queries :].flatten(),
-        }
-        for name, values in constants.items():
-            backend.upload(values, arrays[f"decode.{name}"]).wait()
+        kv_rows = by_head.reshape(part.job.micro_tokens, -1)[:, heads.queries :].flatten()
+        backend.upload(np.arange(positions, dtype=np.int32), arrays["decode.positions"]).wait()
+        backend.upload(kv_rows, arrays["decode.kv_rows"]).wait()
 
     def feed(self, tokens: Sequence[int]) -> Array:
         """Returns this rank's share of the fp32 logits for the token that follows."""

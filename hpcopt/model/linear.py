@@ -72,7 +72,7 @@ class _Adapter:
 
 
 def _adapters(unit: OpenUnit, key: str) -> Iterator[_Adapter]:
-    stacked = unit.blocks[f"{key}.lora_A"].rows()
+    stacked = unit.blocks[adapter_key(key)].rows()
     for index, (_, outputs) in enumerate(unit.blocks[key].rows()):
         if (b_key := f"{key}.lora_B{index}") in unit.blocks:
             a, ranks = next(stacked)
@@ -88,7 +88,7 @@ class Linear:
     @staticmethod
     def needs_input(unit: OpenUnit, key: str) -> bool:
         """Whether backward reads x."""
-        return unit.blocks[key].role == "trained" or f"{key}.lora_A" in unit.blocks
+        return unit.blocks[key].role == "trained" or adapter_key(key) in unit.blocks
 
     def _mask(self, adapter: _Adapter, batch: MicroBatch) -> DropoutMask:
         key = zlib.crc32(f"{self._seed} {batch.dropout_step} {adapter.a.name}".encode())
@@ -115,7 +115,7 @@ class Linear:
         matmul(x, unit.weight(key).T, out)
         if narrow is None:
             return
-        a = unit.weight(f"{key}.lora_A")
+        a = unit.weight(adapter_key(key))
         for ranks, seen in self._inputs(unit, key, batch, x):
             matmul(seen, a[ranks].T, narrow[:, ranks])
         for adapter in _adapters(unit, key):
@@ -149,7 +149,7 @@ class Linear:
             d_part = d_out[:, adapter.outputs]
             matmul(d_part.T, narrow[:, adapter.ranks], unit.gradient(adapter.b_key), self._scale, True)
             matmul(d_part, unit.weight(adapter.b_key), d_narrow[:, adapter.ranks], self._scale)
-        d_a: Array = unit.gradient(f"{key}.lora_A")
+        d_a: Array = unit.gradient(adapter_key(key))
         for ranks, seen in self._inputs(unit, key, batch, x):
             matmul(d_narrow[:, ranks].T, seen, d_a[ranks], 1.0, True)
         return d_narrow
@@ -157,7 +157,7 @@ class Linear:
     def _through_adapters(
         self, unit: OpenUnit, key: str, batch: MicroBatch, d_narrow: Array, d_x: Array
     ) -> None:
-        a = unit.weight(f"{key}.lora_A")
+        a = unit.weight(adapter_key(key))
         if not self._drops(batch):
             self._ops.matmul(d_narrow, a, d_x, 1.0, True)
             return

@@ -98,8 +98,9 @@ class Stage:
             self.between_layers()
         return x, delta
 
-    def _recompute(self, batch: MicroBatch, slot: int, segment: int, kept: Array) -> None:
+    def _recompute(self, batch: MicroBatch, slot: int, segment: int) -> None:
         first, last = self._segments[segment].start, self._segments[segment].stop - 1
+        kept = self._records(batch, slot, segment, first)[0]["input"]
         x, delta = self._forward_layers(batch, slot, segment, Span(first, last), kept, None)
         with self._weights.open(self._table.layers[last], None) as unit:
             records = self._records(batch, slot, segment, last)
@@ -124,15 +125,12 @@ class Stage:
         layers, embedding = self._table.layers, self._table.embedding
         for segment, span in reversed(list(enumerate(self._segments))):
             if self._segment_inputs is not None and self._recorded != (slot, segment):
-                self._recompute(
-                    batch, slot, segment, self._segment_inputs[slot, segment, : batch.own_rows.size]
-                )
+                self._recompute(batch, slot, segment)
             for number in reversed(range(*span)):
                 upcoming = number - 1 if number > span.start else number - self._length
                 with self._weights.open(layers[number], layers.get(upcoming), backward=True) as unit:
-                    self._stack[number].backward(
-                        self._on, unit, batch, self._records(batch, slot, segment, number)
-                    )
+                    records = self._records(batch, slot, segment, number)
+                    self._stack[number].backward(self._on, unit, batch, records)
                 finished(layers[number])
                 self.between_layers()
             self._recorded = None

@@ -7,6 +7,7 @@ from hpcopt.plan.figures import Figures, figures_of, headline
 from hpcopt.plan.memory import like_first_shards, savings
 from hpcopt.plan.methods import each_method, settle_method
 from hpcopt.plan.remedies import explain_misfit
+from hpcopt.plan.saves import saves_ahead
 from hpcopt.plan.search import Question, best_layouts, closest_layout
 
 LAYOUTS_SHOWN = 5
@@ -34,9 +35,12 @@ def answer(question: Question) -> tuple[Job, Figures]:
     }
 
 
-def cost(figures: Figures, steps: int | None) -> Figures:
-    """Of the steps alone, without start-up, evaluation or saving."""
-    hardware = figures["hardware"]
+def run_totals(job: Job, figures: Figures, steps: int | None) -> Figures:
+    """Times are of the steps alone, without start-up, evaluation or saving."""
+    hardware, settings, kept = figures["hardware"], job.settings, None
+    if steps is not None:
+        saves = saves_ahead(settings.restating(max_steps=steps), 0, figures["step_s"])
+        kept = min(saves, settings.keep_checkpoints or saves)
     gpus = hardware["nodes"] * hardware["gpus_per_node"]
     seconds = None if steps is None else steps * figures["step_s"]
     return {
@@ -44,10 +48,12 @@ def cost(figures: Figures, steps: int | None) -> Figures:
         "total_s": seconds,
         "gpu_hours": gpus * seconds / 3600 if gpus and seconds else None,
         "gpu_hours_per_billion_tokens": gpus * 1e9 / figures["tokens_per_s"] / 3600 if gpus else None,
+        "kept_checkpoints": kept,
+        "kept_checkpoint_bytes": kept and kept * figures["checkpoint_bytes"],
     }
 
 
-def compare(question: Question) -> list[Figures]:
+def compare_methods(question: Question) -> list[Figures]:
     """Each method in its own best layout, or in its closest where none fits."""
     rows = []
     for asked in each_method(question):

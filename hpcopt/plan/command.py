@@ -35,10 +35,8 @@ def telling_names(job: Job, names: Iterable[str]) -> list[str]:
 
 
 def switches_in_use(settings: Settings) -> str:
-    names = (
-        name for name in ("recompute", "zero", "sequence_parallel", "offload") if getattr(settings, name)
-    )
-    return " ".join(flag_words(settings, (name for name in names if getattr(settings, name) != "none")))
+    names = ("recompute", "zero", "sequence_parallel", "offload")
+    return " ".join(flag_words(settings, (n for n in names if getattr(settings, n) != OPTIONS[n].default)))
 
 
 def command_line(job: Job, hardware: Hardware) -> str:

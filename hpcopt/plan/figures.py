@@ -53,10 +53,8 @@ def _hardware(question: Question) -> Figures:
 def headline(question: Question, job: Job, replica: list[Footprint]) -> Figures:
     """What tells one layout or method from another."""
     settings, demand, step = job.settings, tightest(replica, question.hardware), question.time(job).total
-    peak, host = (
-        max(r.peak_bytes for r in replica),
-        max(h for _, h, _ in node_needs(replica, question.hardware)),
-    )
+    peak = max(rank.peak_bytes for rank in replica)
+    host = max(host for _, host, _ in node_needs(replica, question.hardware))
     hardware = _hardware(question)
     used, present = (peak, hardware["device_bytes"]) if replica[0].on_gpu else (host, hardware["host_bytes"])
     return {
@@ -83,10 +81,10 @@ def figures_of(question: Question, job: Job) -> Figures:
         "model": settings.model,
         "parameters": job.spec.parameters,
         **headline(question, job, replica),
-        **{
-            name: getattr(settings, name)
-            for name in ("precision", "seq_len", "global_batch_size", "strategy")
-        },
+        "precision": settings.precision,
+        "seq_len": settings.seq_len,
+        "global_batch_size": settings.global_batch_size,
+        "strategy": settings.strategy,
         "micro_batches": job.micro_batches,
         "target_utilization": settings.target_utilization,
         "hardware": _hardware(question) | {"threads": settings.threads},

@@ -1,13 +1,13 @@
 """What ranks need: the buffers that they declare, plus an allowance for the runtime."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any, Literal
 
 from hpcopt.engine.declare import declare
-from hpcopt.layout.buffers import FP32, Buffer, Place, arrange, format_bytes
+from hpcopt.layout.buffers import ALIGNMENT, FP32, Buffer, Place, arrange, format_bytes, round_up
 from hpcopt.layout.grid import Position
 from hpcopt.layout.job import Job, Part
 from hpcopt.plan.hardware import Hardware, Node
@@ -89,12 +89,10 @@ class Footprint:
         """Adds up to the places' totals: of the phases that share memory, only the largest counts."""
         sizes: Counter[str] = Counter()
         for place in places:
-            phases: dict[str | None, Counter[str]] = {}
+            phases: dict[str | None, Counter[str]] = defaultdict(Counter)
             for buffer in self.buffers:
                 if buffer.place == place:
-                    phases.setdefault(buffer.phase, Counter())[buffer.category] += arrange([buffer]).totals[
-                        place
-                    ]
+                    phases[buffer.phase][buffer.category] += round_up(buffer.nbytes, ALIGNMENT)
             sizes += phases.pop(None, Counter())
             sizes += max(phases.values(), key=lambda phase: phase.total(), default=Counter[str]())
         return dict(sizes)

@@ -92,11 +92,8 @@ class _OnGrid:
     def _jobs(self, **narrowed: tuple[Any, ...]) -> Iterator[Job]:
         base, options = self._base, self._options | narrowed
         for values in product(*options.values()):
-            yield Job(
-                base.spec,
-                base.settings.layered(Origin.PLANNER, dict(zip(options, values, strict=True))),
-                base.grid,
-            )
+            settings = base.settings.layered(Origin.PLANNER, dict(zip(options, values, strict=True)))
+            yield Job(base.spec, settings, base.grid)
 
     def _rated(self, job: Job) -> Candidate:
         question, settings = self._question, job.settings

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
-from hpcopt.layout.buffers import Category, format_bytes
+from hpcopt.layout.buffers import Category, counted, format_bytes
 from hpcopt.plan.figures import Figures
 from hpcopt.plan.rates import ASSUMED, BANDWIDTH_SHARE, DATASHEET, MATMUL_SHARE
 from hpcopt.strategy.choice import STRATEGIES
@@ -46,10 +46,6 @@ def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 def _yes(value: object) -> str:
     return "yes" if value else "no"
 
@@ -77,10 +73,12 @@ def _opening(plan: Figures) -> Iterator[str]:
     if hardware["device"] == "cuda":
         each = f"{hardware['gpus_per_node']} x {hardware['gpu'] or 'GPU'} of {format_bytes(hardware['device_bytes'])}"
     else:
-        each = f"{_count(hardware['ranks_per_node'], 'CPU rank')} of {_count(hardware['threads'], 'thread')}"
+        each = (
+            f"{counted(hardware['ranks_per_node'], 'CPU rank')} of {counted(hardware['threads'], 'thread')}"
+        )
     host = format_bytes(hardware["host_bytes"]) if hardware["host_bytes"] else "unknown"
     yield (
-        f"Hardware: {_count(hardware['nodes'], 'node')} with {each}, host memory {host}"
+        f"Hardware: {counted(hardware['nodes'], 'node')} with {each}, host memory {host}"
         f"{' (assumed)' * hardware['host_assumed']}; a plan fills at most {plan['target_utilization']:.0%}"
     )
     yield f"Step: {plan['global_batch_size']:,} x {plan['seq_len']:,} tokens, {plan['precision']}, {plan['strategy']}"
@@ -117,24 +115,15 @@ def _stages(plan: Figures) -> Iterator[str]:
     rows: list[list[object]] = [["stage", "layers", "parameters", "peak", "recomputed from layers"]]
     for number, stage in enumerate(plan["stages"]):
         (first, stop), points = stage["layers"], _numbers(stage["recompute_points"])
-        rows.append(
-            [
-                number,
-                f"{first}-{stop - 1}",
-                f"{stage['parameters']:,}",
-                format_bytes(stage["peak_bytes"]),
-                points,
-            ]
-        )
+        sizes = [f"{stage['parameters']:,}", format_bytes(stage["peak_bytes"])]
+        rows.append([number, f"{first}-{stop - 1}", *sizes, points])
     yield "Stages:"
     yield from _table([row if plan["recompute"] else row[:-1] for row in rows])
 
 
 def _memory(plan: Figures) -> Iterator[str]:
-    stage, on_gpu = (
-        max(plan["stages"], key=lambda stage: stage["peak_bytes"]),
-        plan["hardware"]["device"] == "cuda",
-    )
+    stage = max(plan["stages"], key=lambda stage: stage["peak_bytes"])
+    on_gpu = plan["hardware"]["device"] == "cuda"
     places = {"GPU" if on_gpu else "memory": stage["bytes"], "host": stage["host"], "disk": stage["file"]}
     places = {name: sizes for name, sizes in places.items() if sizes}
     rows = [["", *places]]
@@ -149,6 +138,8 @@ def _memory(plan: Figures) -> Iterator[str]:
     yield f"  Host memory of a node, all its ranks together: {format_bytes(plan['node_host_bytes'])}"
     yield from describe_savings(plan["saved_bytes"])
     yield f"  A checkpoint takes {format_bytes(plan['checkpoint_bytes'])} of disk"
+    if kept := plan["kept_checkpoints"]:
+        yield f"  The run keeps {counted(kept, 'checkpoint')}: {format_bytes(plan['kept_checkpoint_bytes'])}"
 
 
 def _time(plan: Figures) -> Iterator[str]:
@@ -161,7 +152,7 @@ def _time(plan: Figures) -> Iterator[str]:
         yield f"  A rank sends in a step: {', '.join(sent)}"
     if plan["steps"]:
         hours = f", {_number(plan['gpu_hours'])} GPU-hours" if plan["gpu_hours"] else ""
-        yield f"  {_count(plan['steps'], 'step')}: {_duration(plan['total_s'])}{hours}"
+        yield f"  {counted(plan['steps'], 'step')}: {_duration(plan['total_s'])}{hours}"
     else:
         hours = plan["gpu_hours_per_billion_tokens"]
         yield (
@@ -174,15 +165,11 @@ def _rates(plan: Figures) -> Iterator[str]:
     rates, hardware, origins = plan["rates"], plan["hardware"], plan["rates"]["origins"]
     units = {"matmul": "FLOP", "attention": "FLOP", "memory": "B"}
     shown = {name: (name, _rate(rates[name], unit)) for name, unit in units.items()}
-    for name, title, used in (
-        ("within", "within a node", "ranks_per_node"),
-        ("between", "between nodes", "nodes"),
-    ):
+    links = {"within": ("within a node", "ranks_per_node"), "between": ("between nodes", "nodes")}
+    for name, (title, used) in links.items():
         if hardware[used] > 1:
-            shown[name] = (
-                title,
-                f"{_rate(rates[name]['bus_bandwidth'], 'B')}, {1e6 * rates[name]['latency']:.3g} us",
-            )
+            link = rates[name]
+            shown[name] = (title, f"{_rate(link['bus_bandwidth'], 'B')}, {1e6 * link['latency']:.3g} us")
     if plan["offload"] != "none":
         name = "disk" if plan["stages"][0]["file_bytes"] else "host"
         shown[name] = (f"offload to {name}", _rate(rates[name], "B"))
@@ -197,32 +184,26 @@ def _rates(plan: Figures) -> Iterator[str]:
         yield "  For measured ones: `hpcopt bench compute comm --output bench.json`, then --calibration bench.json."
 
 
-def _comparison(methods: Sequence[Figures]) -> Iterator[str]:
-    def row(title: str, cells: Iterable[object]) -> list[object]:
-        return [title, *cells]
+def _method_column(method: Figures) -> dict[str, object]:
+    return {
+        "": method["method"],
+        "fits": "with offload" if method["fits"] and method["offload"] != "none" else _yes(method["fits"]),
+        "peak": format_bytes(method["peak_bytes"]),
+        "used": _percent(method["utilization"]),
+        "host memory a node": format_bytes(method["node_host_bytes"]),
+        "rank": method["lora_rank"] or "-",
+        "trainable": f"{method['trainable_parameters']:,}",
+        "share": f"{method['trainable_share']:.2%}",
+        "tp x pp x dp": " x ".join(map(str, method["layout"].values())),
+        "recompute": method["recompute"] or "no",
+        "speed against full": f"{method['speed_against_full']:.2f}",
+    }
 
+
+def _comparison(methods: Sequence[Figures]) -> Iterator[str]:
+    columns = [_method_column(method) for method in methods]
     yield "Methods, each in its own best layout:"
-    yield from _table(
-        [
-            row("", (m["method"] for m in methods)),
-            row(
-                "fits",
-                (
-                    "with offload" if m["fits"] and m["offload"] != "none" else _yes(m["fits"])
-                    for m in methods
-                ),
-            ),
-            row("peak", (format_bytes(m["peak_bytes"]) for m in methods)),
-            row("used", (_percent(m["utilization"]) for m in methods)),
-            row("host memory a node", (format_bytes(m["node_host_bytes"]) for m in methods)),
-            row("rank", (m["lora_rank"] or "-" for m in methods)),
-            row("trainable", (f"{m['trainable_parameters']:,}" for m in methods)),
-            row("share", (f"{m['trainable_share']:.2%}" for m in methods)),
-            row("tp x pp x dp", (" x ".join(map(str, m["layout"].values())) for m in methods)),
-            row("recompute", (m["recompute"] or "no" for m in methods)),
-            row("speed against full", (f"{m['speed_against_full']:.2f}" for m in methods)),
-        ]
-    )
+    yield from _table([[title, *(column[title] for column in columns)] for title in columns[0]])
 
 
 def describe_plan(plan: Figures) -> str:

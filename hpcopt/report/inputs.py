@@ -15,8 +15,8 @@ from hpcopt.data.json_file import read_json_file
 from hpcopt.errors import InputError
 from hpcopt.store.bench_file import Benchmark, read_benchmark
 from hpcopt.store.plan_file import StoredPlan, read_plan
+from hpcopt.store.run_folder import METRICS, SUMMARY
 
-METRICS, SUMMARY = "metrics.jsonl", "summary.json"
 _REMEDY = "Name run folders, plan files or the JSON of `hpcopt bench`."
 _AXES = ("step", "tokens", "seconds")
 _FIGURES = (
@@ -132,9 +132,7 @@ def _read_run(folder: Path) -> Run:
             for number, line in enumerate(_lines(file), 1):
                 if step := _step(line):
                     run.add(step)
-                elif line.strip() and line.endswith(
-                    b"\n"
-                ):  # A running job is in the middle of its last line.
+                elif line.strip() and line.endswith(b"\n"):  # A running job may be writing its last line.
                     run.bad_lines += 1
                     run.first_bad_line = run.first_bad_line or number
     except OSError as error:

@@ -7,10 +7,11 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from hpcopt.layout.buffers import format_bytes
-from hpcopt.report.inputs import METRICS, Run, reporting_misfits
+from hpcopt.report.inputs import Run, reporting_misfits
 from hpcopt.report.panels import Bars, Curves, Section, colour, stacked_bars
 from hpcopt.report.plots import Axis, Line, curves
 from hpcopt.store.bench_tables import Table, format_quantity
+from hpcopt.store.run_folder import METRICS
 
 T = TypeVar("T")
 Runs = Mapping[str, Run]
@@ -140,20 +141,14 @@ def _step_time(runs: Runs) -> Bars | None:
             {part: s / sum(parts.values()) for part, s in parts.items() if s > 0 and part not in kept}
         )
     named = [*(part for part, _ in shares.most_common(_NAMED_OPERATIONS)), *kept]
-    merged = [
-        (
-            name,
-            {p: parts.get(p, 0) for p in named}
-            | {_OTHER: sum(s for p, s in parts.items() if p not in named[:-1])},
-        )
-        for name, parts in rows
-    ]
-    hint = " Training with --profile splits computing by operation." * any(
-        "computing" in parts for _, parts in rows
-    )
-    return stacked_bars(
-        "Where a step's time goes", merged, show_seconds, f"The mean step.{hint}", _OTHER, False
-    )
+    merged = []
+    for name, parts in rows:
+        rest = sum(seconds for part, seconds in parts.items() if part not in named[:-1])
+        merged.append((name, {part: parts.get(part, 0) for part in named} | {_OTHER: rest}))
+    caption = "The mean step."
+    if any("computing" in parts for _, parts in rows):
+        caption += " Training with --profile splits computing by operation."
+    return stacked_bars("Where a step's time goes", merged, show_seconds, caption, _OTHER, False)
 
 
 def _memory_rows(name: str, run: Run) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from hpcopt.layout.buffers import format_bytes
+from hpcopt.layout.buffers import counted, format_bytes
 from hpcopt.store.bench_file import Figure, Label, Machine
 
 PREFIXES = {"n": 1e-9, "u": 1e-6, "m": 1e-3, "": 1.0, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12, "P": 1e15}
@@ -29,9 +29,6 @@ def format_label(key: str, value: Label) -> str:
 
 
 def describe_machine(machine: Machine) -> str:
-    def counted(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}"
-
     threads = f", {counted(machine.threads, 'thread')} a rank" if machine.device == "cpu" else ""
     return (
         f"{counted(len(machine.nodes), 'rank')} on {counted(len(machine.hosts), 'node')}: {machine.description}, "

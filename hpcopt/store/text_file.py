@@ -1,11 +1,23 @@
-"""Writes a result where the user asked for it, without losing anything else."""
+"""Text files that a user names: TOML to read, and results to write without losing anything else."""
 
 import os
 import tempfile
+import tomllib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hpcopt.errors import InputError
+
+
+def read_toml(path: Path, flag: str, example: str) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {flag} {path}: {error.strerror}.", "Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.", f"Write lines like {example}") from None
 
 
 def _is_stream(path: Path) -> bool:

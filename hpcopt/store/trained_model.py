@@ -10,15 +10,15 @@ from typing import Any
 
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data import tokenizer_files
-from hpcopt.data.tokenizer import NO_TEMPLATE, Tokenizer
-from hpcopt.data.tokenizer_files import GENERATION, TEMPLATE, VOCABULARY
+from hpcopt.data.tokenizer import Tokenizer, with_template
+from hpcopt.data.tokenizer_files import GENERATION, VOCABULARY
 from hpcopt.engine.state import Source
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.state import MODEL
-from hpcopt.layout.tensors import TensorTable
+from hpcopt.layout.tensors import TensorTable, Tuning
 from hpcopt.model.random_weights import RandomWeights
 from hpcopt.store.checkpoint import Checkpoint, list_checkpoints
 from hpcopt.store.hf import peft_adapter
@@ -73,12 +73,7 @@ class TrainedModel:
         return text
 
     def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        """`chat_template` is the flag's value, and replaces the model's own."""
-        files = dict(self.files)
-        if chat_template == NO_TEMPLATE:
-            files.pop(TEMPLATE, None)
-        elif chat_template is not None:
-            files[TEMPLATE] = tokenizer_files.find_template(chat_template)
+        files = with_template(self.files, chat_template)
         if VOCABULARY not in files and not json.loads(files.get(GENERATION, "{}")):
             named = ("bos_token_id", "eos_token_id")
             files[GENERATION] = json.dumps({key: self.config[key] for key in named if key in self.config})

@@ -17,7 +17,8 @@ from hpcopt.bench.scaling import model_flops, peak_rate, trials
 from hpcopt.config.settings import Settings
 from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.grid import Grid, check_grid
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
+from hpcopt.layout.tensors import Tuning
 from tests.bench.samples import benchmark
 from tests.support.runs import small_config
 

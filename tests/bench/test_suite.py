@@ -80,7 +80,9 @@ def test_all_tests_give_every_figure_as_each_ends(bench, tmp_path):
     assert {figure.name for figure in found.figures} == {name for name in UNITS if "pairs" not in name}
     assert len({figure.title for figure in found.figures}) == len(found.figures)
     assert not list(tmp_path.iterdir())
-    assert found.link("within") and all(figure.value > 0 for figure in found.figures if figure.unit != "share")
+    assert found.link("within") and all(
+        figure.value > 0 for figure in found.figures if figure.unit != "share"
+    )
     ways = {(f.labels["layout"], f.labels["strategy"]) for f in found.select("train.mfu", scaling="weak")}
     assert ways == {
         ("dp", "easgd"),

@@ -142,7 +142,7 @@ keys = (
 )
 inner = st.sampled_from(["role", "content", "text", "tool_calls", "weight"])
 anything = st.recursive(leaves, lambda x: st.lists(x, max_size=3) | st.dictionaries(inner, x), max_leaves=6)
-CHAT_BYTES = Tokenizer.from_files(BYTES.files() | {"chat_template.jinja": CHATML})
+CHAT_BYTES = Tokenizer(BYTES.files() | {"chat_template.jinja": CHATML})
 
 
 @seeded(200)

@@ -44,8 +44,8 @@ def test_a_base_model_with_a_borrowed_template_stops_at_the_end_of_a_turn(given_
     stops = [1, 2, SPECIAL.index("<|eot_id|>")]
     assert json.loads(files["generation_config.json"]) == {"eos_token_id": stops, "temperature": 0.6}
     assert files["chat_template.jinja"] == LLAMA3
-    assert Tokenizer.from_files(files).files() == files
-    assert Tokenizer.from_files(files).stop_tokens == tuple(stops)
+    assert Tokenizer(files).files() == files
+    assert Tokenizer(files).stop_tokens == tuple(stops)
 
 
 def test_a_template_that_cannot_work_is_refused_only_if_it_was_asked_for(tmp_path):

@@ -11,9 +11,11 @@ from hpcopt.config.settings import LORA_TARGETS
 from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
-from hpcopt.layout.grid import Grid, Shard, check_grid, stage_layers
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.grid import Grid, check_grid, stage_layers
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Span, box_slices, merge
+from hpcopt.layout.spec import Shard
+from hpcopt.layout.tensors import Tuning
 from hpcopt.model.layer import Layer
 from tests.support.runs import small_config
 

@@ -15,8 +15,9 @@ from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
 from hpcopt.inference.loaded import load, open_on_ranks
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Span, box_slices
+from hpcopt.layout.tensors import Tuning
 from hpcopt.model.nf4 import quantise
 from hpcopt.system.console import Display
 from hpcopt.training.session import open_session

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpcopt.errors import InputError
 from hpcopt.layout.grid import Grid, Position
 from hpcopt.layout.job import Part
-from hpcopt.plan.answer import answer, compare
+from hpcopt.plan.answer import answer, compare_methods
 from hpcopt.plan.gpus import GIB
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.lower_bounds import layer_bytes, weight_bytes, working_bytes
@@ -102,7 +102,7 @@ def test_a_hopeless_plan_on_many_ranks_looks_at_few_layouts():
     question = ask("llama-3.1-405b", gpus(1, 8, nodes=126), method="auto")
     with patch.object(Footprint, "of", wraps=Footprint.of) as looked_at:
         assert answer(question)[1]["remedies"] == ["4 GiB of GPU memory"]
-        assert not any(row["fits"] for row in compare(question))
+        assert not any(row["fits"] for row in compare_methods(question))
     assert looked_at.call_count < 6000  # There are over 80,000.
 
 
@@ -161,7 +161,7 @@ def test_auto_keeps_a_given_rank_and_drops_it_for_full():
 
 
 def test_comparison_counts_adapters_on_grouped_heads():
-    full, lora, qlora = compare(ask("llama-3.1-8b", gpus(200), method="auto", lora_rank=16))
+    full, lora, qlora = compare_methods(ask("llama-3.1-8b", gpus(200), method="auto", lora_rank=16))
     # q and o are 4096 x 4096; k and v are 1024 x 4096.
     assert lora["trainable_parameters"] == 32 * 16 * (2 * 8192 + 2 * 5120) == qlora["trainable_parameters"]
     assert full["peak_bytes"] > lora["peak_bytes"] > qlora["peak_bytes"]

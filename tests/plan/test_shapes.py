@@ -9,7 +9,8 @@ from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS, typical_config
 from hpcopt.layout.grid import tp_sizes
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
+from hpcopt.layout.tensors import Tuning
 from hpcopt.plan.gpus import GPUS, dense_peak, find_gpu, recognise
 
 # From the shapes in each model's own config.json.

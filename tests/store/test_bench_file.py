@@ -21,9 +21,7 @@ def test_the_first_format_calibrates_a_plan():
     assert (found.link("within"), found.machine.threads, found.machine.gpu) == (None, 4, None)
 
 
-@pytest.mark.parametrize(
-    ("version", "card"), [(1, ("NVIDIA H100 80GB HBM3", 159 << 29)), (2, (None, None))]
-)
+@pytest.mark.parametrize(("version", "card"), [(1, ("NVIDIA H100 80GB HBM3", 159 << 29)), (2, (None, None))])
 def test_only_the_first_format_names_its_gpu_in_the_description(tmp_path, version, card):
     def on_gpu(content):
         content["format_version"] = version
@@ -35,7 +33,7 @@ def test_only_the_first_format_names_its_gpu_in_the_description(tmp_path, versio
 
 def test_the_second_format_names_its_gpu():
     machine = read_benchmark(FORMAT_2).machine
-    assert (machine.gpu, machine.gpu_bytes) == ("Stand-in GPU", 0)
+    assert (machine.gpu, machine.gpu_bytes) == ("Stand-in GPU", 2**31)
 
 
 def test_what_is_written_is_read_back(tmp_path):

@@ -10,10 +10,11 @@ from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import BF16, FP16, FP32
-from hpcopt.layout.sharding import EMBEDDING, HEAD, Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import box_slices
+from hpcopt.layout.tensors import Tuning
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE, find_model
-from hpcopt.store.hf.weights import base_weights
+from hpcopt.store.hf.weights import EMBEDDING, HEAD, base_weights
 from tests.support.runs import small_config, write_config
 
 CONFIG = small_config("qwen2", tie_word_embeddings=True)

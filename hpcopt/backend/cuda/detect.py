@@ -46,7 +46,9 @@ def _none_visible() -> VisibleGpus:
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         cause = f"CUDA_VISIBLE_DEVICES={chosen!r} names no GPU of this node"
         return VisibleGpus(0, cause, "Change it or unset it")
-    return VisibleGpus(0, "the NVIDIA driver sees no GPU", "Ask the scheduler for one (Slurm: --gpus-per-node)")
+    return VisibleGpus(
+        0, "the NVIDIA driver sees no GPU", "Ask the scheduler for one (Slurm: --gpus-per-node)"
+    )
 
 
 def _cupy_problem() -> str | None:

@@ -5,17 +5,15 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from hpcopt.config.settings import LORA_TARGETS, Settings
 from hpcopt.data.json_file import read_json_file
-from hpcopt.engine.state import Values
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
-from hpcopt.layout.spans import Box
-from hpcopt.layout.tensors import Tensor, TensorTable
+from hpcopt.layout.tensors import TensorTable
 from hpcopt.store.hf.safetensors_file import read_header
 from hpcopt.store.hf.weights import SafetensorsWeights
 
@@ -128,23 +126,15 @@ class PeftAdapter:
         revision = str(self._config.get("revision"))
         return revision if re.fullmatch("[0-9a-f]{40}", revision) else None
 
-    def weights(self, table: TensorTable) -> "_Prefixed":
+    def weights(self, table: TensorTable) -> SafetensorsWeights:
         expected = {PREFIX + name: tensor for name, tensor in table.tensors.items() if tensor.is_adapter}
         try:
-            return _Prefixed(SafetensorsWeights([self._folder / WEIGHTS], expected, str(self._folder)))
+            return SafetensorsWeights([self._folder / WEIGHTS], expected, str(self._folder), PREFIX)
         except InputError as error:
             raise InputError(
                 f"{self._folder} does not fit its base model: {error.cause}",
                 "It must adapt every layer alike; name the model that it was trained on with --base.",
             ) from None
-
-
-@dataclass(frozen=True)
-class _Prefixed:
-    stored: SafetensorsWeights
-
-    def read(self, tensor: Tensor, box: Box) -> Values:
-        return self.stored.read(replace(tensor, name=PREFIX + tensor.name), box)
 
 
 def _read_notes(metadata: Mapping[str, str]) -> Notes:

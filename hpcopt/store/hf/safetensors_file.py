@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,14 +30,20 @@ class Entry:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """Each tensor's type as the format spells it, and the file's metadata."""
+@contextmanager
+def opened(path: Path, remedy: str) -> Iterator[Any]:
     try:
         with safe_open(path, "numpy") as file:
-            names = file.keys()
-            return {name: file.get_slice(name).get_dtype() for name in names}, file.metadata() or {}
+            yield file
     except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged or cannot be read ({error}). Use another copy.") from None
+        raise InputError(f"{path} is damaged or cannot be read ({error}).", remedy) from None
+
+
+def read_header(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+    """Each tensor's type as the format spells it, and the file's metadata."""
+    with opened(path, "Use another copy.") as file:
+        names = file.keys()
+        return {name: file.get_slice(name).get_dtype() for name in names}, file.metadata() or {}
 
 
 def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:

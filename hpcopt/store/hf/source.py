@@ -2,13 +2,13 @@
 
 import fnmatch
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hpcopt.config.settings import TINY
 from hpcopt.data.json_file import read_json_file
+from hpcopt.data.tokenizer_files import HUB_ID
 from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import BYTE_VOCAB, PRESETS
@@ -19,7 +19,6 @@ from hpcopt.system.paths import user_path
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _PICKLES = "pytorch_model*.bin"
-_HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
 
 
 class NoModelError(InputError):
@@ -93,7 +92,7 @@ def find_model(name: str, weights: bool = False, revision: str | None = None) ->
             f"{name} is a file but not a config.json.",
             "Name the model's folder; for a checkpoint, use --resume, or `hpcopt export` first.",
         )
-    if _HUB_ID.fullmatch(name) and not path.parent.is_dir() and path.suffix != ".json":
+    if HUB_ID.fullmatch(name) and not path.parent.is_dir() and path.suffix != ".json":
         return _from_hub(name, weights, revision)
     raise NoModelError(
         f"{name}: there is no such folder or file.",

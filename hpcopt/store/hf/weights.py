@@ -1,40 +1,34 @@
 """Reads boxes of a model's tensors from safetensors files."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Source, Values
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.layout.sharding import EMBEDDING, HEAD, Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Box, Span, box_slices
-from hpcopt.layout.tensors import Tensor
+from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.model.random_weights import RandomWeights
+from hpcopt.store.hf.safetensors_file import TYPES, opened
 from hpcopt.store.hf.source import ModelSource
 
-_FLOATS = ("F32", "BF16", "F16")
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is damaged or cannot be read ({error}).", "Download it again.") from None
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_REMEDY = "Download it again."
 
 
 class SafetensorsWeights:
-    def __init__(self, files: Sequence[Path], expected: Mapping[str, Tensor], origin: str) -> None:
+    def __init__(
+        self, files: Sequence[Path], expected: Mapping[str, Tensor], origin: str, prefix: str = ""
+    ) -> None:
         """Checks every name, shape and type at once, so that nothing is misread or left out."""
         self._files: dict[str, Path] = {}
+        self._prefix = prefix
         for path in files:
-            with _opened(path) as file:
+            with opened(path, _REMEDY) as file:
                 for name in file.keys():  # noqa: SIM118
                     self._files[name] = path
                     _check_stored(name, file.get_slice(name), expected, path)
@@ -60,14 +54,15 @@ class SafetensorsWeights:
 
     def _read(self, name: str, box: Box) -> Values:
         # Opened for each box, since the pages of a mapped file count as this process's memory.
-        with _opened(self._files[name]) as file:
+        with opened(self._files[name], _REMEDY) as file:
             return np.ascontiguousarray(file.get_slice(name)[box_slices(box)], np.float32)
 
     def read(self, tensor: Tensor, box: Box) -> Values:
-        values = self._read(tensor.name, box)
+        name = self._prefix + tensor.name
+        values = self._read(name, box)
         if not np.isfinite(values).all():
             raise HpcoptError(
-                f"{tensor.name} in {self._files[tensor.name]} holds a value that is not finite.",
+                f"{name} in {self._files[name]} holds a value that is not finite.",
                 "Download the model again, or use an earlier copy.",
             )
         return values
@@ -82,7 +77,7 @@ def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: 
             f"{path} holds {name}, which the model in its config.json does not have.",
             "Use a dense, unquantised language model, with the config.json that belongs to it.",
         )
-    if stored.get_dtype() not in _FLOATS:
+    if stored.get_dtype() not in TYPES:
         raise InputError(
             f"{path} holds {name} as {stored.get_dtype()}.", "Use weights in fp32, bf16 or fp16."
         )
