@@ -18,7 +18,7 @@ from hpcopt.layout.buffers import FP32, INT32, DType
 from hpcopt.store.bench_file import Figure
 from hpcopt.store.bench_tables import format_quantity
 
-Work = tuple[float, list[float]]
+Timing = tuple[float, list[float]]
 """What one call does, in FLOP or bytes, and its seconds."""
 
 _STREAM_PATTERN = 1 << 20
@@ -56,11 +56,11 @@ def _close(found: NDArray[Any], expected: NDArray[Any], dtype: DType) -> bool:
     return bool(np.abs(found - expected).max() <= (1e-3 if dtype == FP32 else 3e-2) * np.abs(expected).max())
 
 
-def _square_matmul(rig: Rig) -> Work:
-    return matmul(rig, rig.world, rig.sizes.matmul, rig.sizes.matmul, rig.sizes.matmul)
+def _square_matmul(rig: Rig) -> Timing:
+    return time_matmul(rig, rig.world, rig.sizes.matmul, rig.sizes.matmul, rig.sizes.matmul)
 
 
-def matmul(rig: Rig, group: Group, rows: int, inner: int, columns: int) -> Work:
+def time_matmul(rig: Rig, group: Group, rows: int, inner: int, columns: int) -> Timing:
     """As in a layer's forward, where the weight is transposed."""
     backend, dtype = rig.backend, rig.part.job.dtype
     x, weight = _random(0, (rows, inner), dtype), _random(1, (columns, inner), dtype)
@@ -80,7 +80,7 @@ def _times(matrix: NDArray[Any], vector: NDArray[Any]) -> NDArray[Any]:
     return product
 
 
-def _attention(rig: Rig) -> Work:
+def _attention(rig: Rig) -> Timing:
     backend, ops, work = rig.backend, rig.backend.ops, workload_of(rig.part)
     heads, length, dtype = work.heads, work.seq_len, work.dtype
     edges, positions = np.arange(SEQUENCES + 1, dtype=INT32) * length, np.arange(length, dtype=INT32)
@@ -107,7 +107,7 @@ def _attention(rig: Rig) -> Work:
     return 14 * heads.dim * heads.queries * SEQUENCES * length * (length + 1) / 2, seconds
 
 
-def _stream(rig: Rig) -> Work:
+def _stream(rig: Rig) -> Timing:
     """STREAM's triad."""
     backend, pattern = rig.backend, np.arange(_STREAM_PATTERN, dtype=np.float32)
     x, y, out = (rig.allocate(rig.sizes.stream_bytes // 4).reshape(-1, _STREAM_PATTERN) for _ in range(3))

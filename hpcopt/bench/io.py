@@ -12,7 +12,7 @@ import numpy as np
 
 from hpcopt.bench.catalogue import figure, rate
 from hpcopt.bench.rig import Rig
-from hpcopt.bench.workload import Workload, train_until
+from hpcopt.bench.workload import BenchModel, train_until
 from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError
 from hpcopt.layout.spans import Span, cut, share
@@ -28,7 +28,7 @@ _COLD = 0.1
 """The most of a file that may be in memory for a read to count as cold."""
 
 
-def measure_io(rig: Rig, workload: Workload) -> None:
+def measure_io(rig: Rig, workload: BenchModel) -> None:
     world = rig.world
     # One step comes first, since some file systems compress the zeros of a new optimizer away.
     values = workload.settings | {"output_dir": str(workload.folder / "io"), "max_steps": 2}
@@ -40,7 +40,7 @@ def measure_io(rig: Rig, workload: Workload) -> None:
         session.engine.ranks.free()
 
 
-def _measure(rig: Rig, session: Session, workload: Workload) -> None:
+def _measure(rig: Rig, session: Session, workload: BenchModel) -> None:
     assert session.resumed
     world, engine, state = rig.world, session.engine, session.resumed.state
     first, path = checkpoint_path(session.path, 1), workload.folder / "checkpoint.h5"

@@ -25,7 +25,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BenchSizes:
     matmul: int
     stream_bytes: int
     """Of each of three arrays, which together must overflow every cache."""
@@ -50,8 +50,8 @@ class Sizes:
 
 
 SIZES = {
-    "cpu": Sizes(1536, 128 << 20, 512, seq_len=128, hidden=512, heads=8, layers=4, vocab=2048),
-    "cuda": Sizes(8192, 512 << 20, 2048, seq_len=2048, hidden=2048, heads=16, layers=8, vocab=32768),
+    "cpu": BenchSizes(1536, 128 << 20, 512, seq_len=128, hidden=512, heads=8, layers=4, vocab=2048),
+    "cuda": BenchSizes(8192, 512 << 20, 2048, seq_len=2048, hidden=2048, heads=16, layers=8, vocab=32768),
 }
 SEQUENCES = 4
 """A rank's sequences in a step."""

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from hpcopt.bench.catalogue import figure
-from hpcopt.bench.compute import matmul
+from hpcopt.bench.compute import time_matmul
 from hpcopt.bench.options import SEQUENCES
 from hpcopt.bench.rig import Rig
-from hpcopt.bench.workload import Workload, train_until
+from hpcopt.bench.workload import BenchModel, train_until
 from hpcopt.comm.group import Group
 from hpcopt.layout.spec import ModelSpec, Shard
 from hpcopt.layout.tensors import Tuning
@@ -84,7 +84,7 @@ def peak_rate(machine: Machine, measured: float) -> tuple[float, str]:
     return measured, "best_matmul"
 
 
-def measure_scaling(rig: Rig, workload: Workload) -> None:
+def measure_scaling(rig: Rig, workload: BenchModel) -> None:
     strong_sequences = min(max(SEQUENCES, rig.world.size), MOST_STRONG_SEQUENCES)
     machine = rig.world.bcast(rig.benchmark.machine)
     done: dict[Trial, Steps] = {}
@@ -119,11 +119,11 @@ def _period(rig: Rig) -> int:
 def _best_matmul(rig: Rig, group: Group) -> float:
     """Taken beside each run, since a core's rate moves with the load on its neighbours."""
     sizes = rig.sizes
-    flop, seconds = matmul(rig, group, SEQUENCES * sizes.seq_len, sizes.hidden, 2 * sizes.hidden)
+    flop, seconds = time_matmul(rig, group, SEQUENCES * sizes.seq_len, sizes.hidden, 2 * sizes.hidden)
     return statistics.mean(group.allgather(flop / min(seconds)))
 
 
-def _run(rig: Rig, workload: Workload, trial: Trial, folder: Path, group: Group) -> tuple[Steps, float]:
+def _run(rig: Rig, workload: BenchModel, trial: Trial, folder: Path, group: Group) -> tuple[Steps, float]:
     values = workload.settings | {"output_dir": str(folder), "save_every": "0", "learning_rate": 1e-4}
     values |= {"max_steps": 1 + rig.options.steps, "global_batch_size": trial.sequences}
     values |= {"tp": trial.tp, "pp": trial.pp, "zero": trial.zero, "strategy": trial.strategy}

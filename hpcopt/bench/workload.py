@@ -24,7 +24,7 @@ _ROWS = 64
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchModel:
     folder: Path
     name: str
     spec: ModelSpec
@@ -49,7 +49,7 @@ def _make_folder(parent: str) -> Path:
         ) from None
 
 
-def _prepare(rig: Rig, folder: Path) -> Workload:
+def _prepare(rig: Rig, folder: Path) -> BenchModel:
     asked = rig.options.settings
     name, config = "built-in", rig.sizes.config
     if "model" in asked.given:
@@ -73,11 +73,11 @@ def _prepare(rig: Rig, folder: Path) -> Workload:
         "sequence_parallel": False,
         "offload": "none",
     }
-    return Workload(folder, name, spec, length, settings)
+    return BenchModel(folder, name, spec, length, settings)
 
 
 @contextmanager
-def open_workload(rig: Rig) -> Iterator[Workload]:
+def open_workload(rig: Rig) -> Iterator[BenchModel]:
     world = rig.world
     folder = world.once(lambda: _make_folder(rig.options.dir))
     try:

@@ -7,7 +7,7 @@ from hpcopt.config.settings import Settings, flag
 from hpcopt.config.units import read_bytes
 from hpcopt.engine.device import thread_share
 from hpcopt.errors import InputError
-from hpcopt.plan.gpus import GIB, GPUS, Gpu, find_gpu, recognise
+from hpcopt.plan.gpus import GIB, GPUS, Datasheet, find_gpu, recognise
 from hpcopt.plan.hardware import Hardware, Node
 from hpcopt.plan.this_machine import local_gpus, local_node
 from hpcopt.store.bench_file import Machine
@@ -57,7 +57,7 @@ def _shape(args: argparse.Namespace, usual_per_node: int, most_per_node: int | N
     return nodes, each
 
 
-def _named_card(args: argparse.Namespace, measured: Machine | None) -> tuple[Gpu | None, int] | None:
+def _named_card(args: argparse.Namespace, measured: Machine | None) -> tuple[Datasheet | None, int] | None:
     """From the flags, or else from the GPU that the calibration ran on."""
     gpu, size = None, None
     if args.gpu is not None:

@@ -21,9 +21,9 @@ def run(args: argparse.Namespace) -> int:
 
     inputs = read_inputs(args.paths)
     # Matplotlib takes a second to load, which a mistyped path should not wait for.
-    from hpcopt.report.page import MARK, render
+    from hpcopt.report.page import MARK, render_page
 
     check_output(args.output, "--output", MARK)
-    replace_text(args.output, render(inputs, args.title))
+    replace_text(args.output, render_page(inputs, args.title))
     print(f"Wrote {args.output}")
     return EXIT_DONE

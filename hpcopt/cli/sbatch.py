@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, read_settings, refuse_empty
-from hpcopt.cluster.submission import Request, prepare_script
+from hpcopt.cluster.submission import SlurmRequest, prepare_script
 from hpcopt.config.settings import OPTIONS, flag
 from hpcopt.config.units import read_seconds
 from hpcopt.data.token_file import is_hdf5
@@ -83,8 +83,8 @@ def _options(args: argparse.Namespace) -> list[tuple[str, str | None]]:
     return options
 
 
-def _request(args: argparse.Namespace) -> Request:
-    return Request(
+def _request(args: argparse.Namespace) -> SlurmRequest:
+    return SlurmRequest(
         job_name=args.job_name,
         nodes=args.nodes,
         gpus_per_node=args.gpus_per_node,

@@ -72,7 +72,7 @@ def _options(job: BatchJob) -> Iterator[tuple[str, object]]:
     yield from job.options
 
 
-def render(job: BatchJob) -> str:
+def render_script(job: BatchJob) -> str:
     launcher = [
         "srun",
         f"--mpi={job.mpi}",

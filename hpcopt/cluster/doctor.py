@@ -183,7 +183,7 @@ class Doctor:
 
     def _network(self) -> Iterator[Finding]:
         gpu = self._gpu if self._uses_nccl else None
-        return network.judge(network.measure(self._world, self._first_on_node, gpu))
+        return network.judge(network.measure_links(self._world, self._first_on_node, gpu))
 
     def _add_to_busy_rank(self) -> tuple[float, bool]:
         """Rank 0 computes, and is served as it would be in training."""

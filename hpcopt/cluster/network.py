@@ -23,7 +23,7 @@ _LEAST_SHARE_OF_MPI = 1 / 3
 
 
 @dataclass(frozen=True)
-class Link:
+class NodeRates:
     """One node's way to its neighbours. Rates are bytes a second in each direction."""
 
     host: str
@@ -67,7 +67,7 @@ def _mpi_rate(nodes: Group) -> float:
         return _rate(nodes, lambda peer: nodes.comm.Sendrecv(sent, peer, recvbuf=received, source=peer))
 
 
-def _with_nccl(nodes: Group, gpu: Any, mpi_rate: float) -> Link:
+def _with_nccl(nodes: Group, gpu: Any, mpi_rate: float) -> NodeRates:
     from hpcopt.backend.cuda.nccl import NcclTransport
 
     sent, received = (gpu.allocate(_MESSAGE_BYTES) for _ in range(2))
@@ -78,21 +78,21 @@ def _with_nccl(nodes: Group, gpu: Any, mpi_rate: float) -> Link:
             gpu.synchronize()
 
         rate = _rate(nodes, exchange)
-        return Link(platform.node(), mpi_rate, rate, fabric_needing_plugin(), has_loaded_plugin())
+        return NodeRates(platform.node(), mpi_rate, rate, fabric_needing_plugin(), has_loaded_plugin())
 
 
-def measure(world: Group, first_on_node: bool, gpu: Any) -> list[Link]:
+def measure_links(world: Group, first_on_node: bool, gpu: Any) -> list[NodeRates]:
     """Collective. Empty on one node. Without `gpu`, NCCL is left out."""
     nodes, link = world.split(int(first_on_node)), None
     if first_on_node and nodes.size > 1:
         rate = _mpi_rate(nodes)
-        link = _with_nccl(nodes, gpu, rate) if gpu else Link(platform.node(), rate)
+        link = _with_nccl(nodes, gpu, rate) if gpu else NodeRates(platform.node(), rate)
     with world.agreed():  # The other ranks sleep here, and leave the cores to the measurement.
         nodes.free()
     return [link for link in world.allgather(link) if link]
 
 
-def judge(links: Sequence[Link]) -> Iterator[Finding]:
+def judge(links: Sequence[NodeRates]) -> Iterator[Finding]:
     if not links:
         return
     mpi, host = min((link.mpi, link.host) for link in links)

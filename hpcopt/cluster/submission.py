@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcopt.cluster.batch_script import Allocation, BatchJob, render
+from hpcopt.cluster.batch_script import Allocation, BatchJob, render_script
 from hpcopt.cluster.site_mpi import choose_plugin
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data.columns import Columns
 from hpcopt.data.examples import Tally
-from hpcopt.data.reader import Reader
+from hpcopt.data.reader import ExampleReader
 from hpcopt.data.sources import find_files
 from hpcopt.data.token_file import is_hdf5
 from hpcopt.engine.sizing import make_job
@@ -41,7 +41,7 @@ Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Request:
+class SlurmRequest:
     """What the user asks of Slurm. None is left to the plan or the site."""
 
     job_name: str | None
@@ -70,7 +70,7 @@ def _memory(plan: StoredPlan, settings: Settings) -> str:
     )
 
 
-def _allocation(request: Request, settings: Settings, plan: StoredPlan | None) -> Allocation:
+def _allocation(request: SlurmRequest, settings: Settings, plan: StoredPlan | None) -> Allocation:
     planned = plan.hardware if plan else {}
     gpus = request.gpus_per_node or planned.get("gpus_per_node", 0)
     if not gpus and (settings.device == "cuda" or request.gpu_type):
@@ -114,7 +114,7 @@ def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> 
     make_job(source.spec, settings.restating(device="cpu"), allocation.nodes * allocation.ranks_per_node)
     for names in (settings.data, settings.eval_data):
         files = [file for file in find_files(names, Tally())[:1] if not is_hdf5(file)]
-        next(iter(Reader(files, Columns(settings), Tally())), None)
+        next(iter(ExampleReader(files, Columns(settings), Tally())), None)
     if not settings.from_scratch and source.name != TINY:
         find_model(settings.model, weights=True).weight_files()
     tokenizer_for(source, settings)
@@ -124,7 +124,7 @@ def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> 
         warn("with --save-every 0, a job that meets its time limit keeps nothing and is not requeued.")
 
 
-def _warn_of_any_gpu(request: Request, plan: StoredPlan | None, warn: Warn) -> None:
+def _warn_of_any_gpu(request: SlurmRequest, plan: StoredPlan | None, warn: Warn) -> None:
     """Each site has its own names for its GPUs, so the plan's cannot be used."""
     chosen = request.gpu_type or {"constraint", "gres", "partition"} & dict(request.options).keys()
     if plan and plan.hardware["gpu"] and not chosen:
@@ -141,7 +141,7 @@ def _digest(plan: StoredPlan) -> str:
 
 
 def _folder_and_copy(
-    request: Request, settings: Settings, name: str, plan: StoredPlan | None, warn: Warn
+    request: SlurmRequest, settings: Settings, name: str, plan: StoredPlan | None, warn: Warn
 ) -> tuple[Path, Path | None]:
     """The run folder, and where the job's copy of the plan goes. runs/NAME stays with the first plan to get it."""
     chosen = "output_dir" in settings.given
@@ -171,14 +171,14 @@ def _copy_plan(plan: Path, copy: Path) -> None:
             publish(partial, copy)
 
 
-def _command(request: Request, settings: Settings, plan_copy: Path | None) -> list[str]:
+def _command(request: SlurmRequest, settings: Settings, plan_copy: Path | None) -> list[str]:
     files = {"--config": request.run_file, "--plan": plan_copy}
     words = [word for flag, path in files.items() if path for word in (flag, str(Path(path).absolute()))]
     flags = (name for name in request.flags if name not in ("output_dir", "resume", "plan"))
     return [sys.executable, "-m", "hpcopt", "train", *words, *flag_words(settings, flags)]
 
 
-def prepare_script(request: Request, settings: Settings, warn: Warn) -> str:
+def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str:
     """The job gets a copy of the plan, so that planning again does not change it while it waits."""
     _check_settings(settings)
     plan_file = user_path(settings.plan) if settings.plan else None
@@ -201,7 +201,7 @@ def prepare_script(request: Request, settings: Settings, warn: Warn) -> str:
         run_folder=folder.absolute(),
         command=_command(request, settings, copy),
     )
-    script = render(job)
+    script = render_script(job)
     _fetch_and_check(settings, job.allocation, warn)
     _warn_of_any_gpu(request, plan, warn)
     if holds_run(folder):

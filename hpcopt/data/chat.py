@@ -13,7 +13,7 @@ from hpcopt.data.examples import Message
 from hpcopt.data.sandbox import CLOSE, OPEN, Sandbox
 from hpcopt.errors import InputError
 
-Span = tuple[int, int]
+TextSpan = tuple[int, int]
 
 STAND_IN = "\ud802"
 """Takes the place of an answer, to show where the template puts it. No valid text has it."""
@@ -47,7 +47,9 @@ class ChatTemplate:
         """The text from which the assistant's next answer is generated."""
         return self._text(messages, None, prompt=True)
 
-    def render(self, messages: Sequence[Message], tools: list[Any] | None = None) -> tuple[str, list[Span]]:
+    def render(
+        self, messages: Sequence[Message], tools: list[Any] | None = None
+    ) -> tuple[str, list[TextSpan]]:
         """The text, and where in it the answers stand with their end markers. Weight 0 excludes one."""
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         wanted = [messages[index].get("weight") != 0 for index in answers]
@@ -100,7 +102,7 @@ class ChatTemplate:
 
     def _locate_all(
         self, text: str, messages: Sequence[Message], tools: list[Any] | None, answers: list[int]
-    ) -> list[Span] | None:
+    ) -> list[TextSpan] | None:
         """One more rendering finds every answer, if the template copies them as they are or trimmed."""
         between = self._text(_with_stand_ins(messages, set(answers)), tools).split(STAND_IN)
         if len(between) != len(answers) + 1 or not text.startswith(between[0]):
@@ -116,13 +118,15 @@ class ChatTemplate:
             start += len(content) + len(after)
         return spans if start == len(text) else None
 
-    def _locate(self, text: str, messages: Sequence[Message], tools: list[Any] | None, index: int) -> Span:
+    def _locate(
+        self, text: str, messages: Sequence[Message], tools: list[Any] | None, index: int
+    ) -> TextSpan:
         """An answer that the template rewrites (reasoning, tool calls) is what a stand-in changes."""
         other = self._text(_with_stand_ins(messages, {index}), tools)
         start = _shared_start(text, other)
         return start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
 
-    def _widen(self, text: str, content: Span) -> Span:
+    def _widen(self, text: str, content: TextSpan) -> TextSpan:
         """The model writes everything from the generation prompt up to and with the end marker."""
         start, stop = content
         if prompt := self._generation_prompt:
@@ -159,7 +163,7 @@ def _with_stand_ins(messages: Sequence[Message], indices: Collection[int]) -> li
     return [stand_in if index in indices else message for index, message in enumerate(messages)]
 
 
-def _marked_spans(marked: str) -> tuple[str, list[Span]]:
+def _marked_spans(marked: str) -> tuple[str, list[TextSpan]]:
     spans, depth, start = [], 0, 0
     for removed, mark in enumerate(MARKS.finditer(marked)):
         depth += 1 if mark[0] == OPEN else -1

@@ -11,10 +11,10 @@ from operator import itemgetter
 import numpy as np
 import tokenizers
 
-from hpcopt.data.chat import Span
-from hpcopt.data.examples import ROW_LIMIT, Chat, Example, Ids, Place, Tally, Text, Tokenised
+from hpcopt.data.chat import TextSpan
+from hpcopt.data.examples import ROW_LIMIT, Chat, Example, Ids, Location, Tally, Text, Tokenised
 from hpcopt.data.rows import check_characters
-from hpcopt.data.token_file import OWN_TOKEN, Part
+from hpcopt.data.token_file import OWN_TOKEN, RowPart
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
 from hpcopt.layout.batch import NO_TARGET
@@ -33,11 +33,11 @@ SAFE_CUTS = (re.compile(r"\w(?= \w)"), re.compile(r"\S\n(?=\S)"))
 class _Job:
     """Text that waits for its tokens."""
 
-    place: Place
+    place: Location
     text: str
     before: tuple[int, ...] = ()
     after: tuple[int, ...] = ()
-    answers: list[Span] | None = None
+    answers: list[TextSpan] | None = None
     """The targets; None is everything."""
     context: str = ""
     """The end of the chunk before, without which a chunk would be tokenised as the start of a text."""
@@ -51,10 +51,10 @@ class Encoder:
         self.used_tokenizer = False
         self.used_template = False
 
-    def encode(self, examples: Iterable[Example]) -> Iterator[list[Part]]:
+    def encode(self, examples: Iterable[Example]) -> Iterator[list[RowPart]]:
         """The library tokenises one batch on all cores while this thread reads the next."""
         with ThreadPoolExecutor(1) as pool:
-            running: Future[list[Part]] | None = None
+            running: Future[list[RowPart]] | None = None
             for batch in self._batches(examples):
                 done = running.result() if running else []
                 running = pool.submit(self._run, batch)
@@ -62,8 +62,8 @@ class Encoder:
             if running:
                 yield running.result()
 
-    def _batches(self, examples: Iterable[Example]) -> Iterator[list[_Job | Part]]:
-        batch: list[_Job | Part] = []
+    def _batches(self, examples: Iterable[Example]) -> Iterator[list[_Job | RowPart]]:
+        batch: list[_Job | RowPart] = []
         size = 0
         for example in examples:
             for job in self._jobs(example):
@@ -74,7 +74,7 @@ class Encoder:
                     batch, size = [], 0
         yield batch
 
-    def _jobs(self, example: Example) -> Iterable[_Job | Part]:
+    def _jobs(self, example: Example) -> Iterable[_Job | RowPart]:
         if isinstance(example, Tokenised):
             return self._as_it_is(example)
         self.used_tokenizer = True
@@ -95,13 +95,13 @@ class Encoder:
     def _end(self) -> tuple[int, ...]:
         return () if self._tokenizer.end_token is None else (self._tokenizer.end_token,)
 
-    def _as_it_is(self, row: Tokenised) -> list[Part]:
+    def _as_it_is(self, row: Tokenised) -> list[RowPart]:
         if not len(row.ids):
             self._tally.add("empty rows dropped", row.place)
             return []
         if row.labels is None or np.array_equal(row.labels, row.ids):
-            return [Part(row.place, row.ids)]
-        return [Part(row.place, row.ids, np.where(row.labels == row.ids, np.int32(OWN_TOKEN), row.labels))]
+            return [RowPart(row.place, row.ids)]
+        return [RowPart(row.place, row.ids, np.where(row.labels == row.ids, np.int32(OWN_TOKEN), row.labels))]
 
     def _text_jobs(self, text: Text) -> Iterator[_Job]:
         before, context = self._tokenizer.start_tokens, ""
@@ -124,7 +124,7 @@ class Encoder:
         self._tally.add("chats closed with the end token, as no token ends the template's turns", chat.place)
         return _Job(chat.place, text, after=self._end, answers=[*answers[:-1], (answers[-1][0], len(text))])
 
-    def _run(self, batch: list[_Job | Part]) -> list[Part]:
+    def _run(self, batch: list[_Job | RowPart]) -> list[RowPart]:
         jobs = [job for job in batch if isinstance(job, _Job)]
         texts = [job.context + job.text for job in jobs if job.answers is None]
         chats = [job.text for job in jobs if job.answers is not None]
@@ -132,7 +132,7 @@ class Encoder:
         encodings = iter(self._tokenizer.encode_with_offsets(chats) if chats else ())
         parts = []
         for job in batch:
-            if isinstance(job, Part):
+            if isinstance(job, RowPart):
                 parts.append(job)
             elif job.answers is None:
                 parts.append(self._text_part(job, next(ids)))
@@ -140,12 +140,12 @@ class Encoder:
                 parts.append(_chat_part(job, job.answers, next(encodings)))
         return parts
 
-    def _text_part(self, job: _Job, ids: Ids) -> Part:
+    def _text_part(self, job: _Job, ids: Ids) -> RowPart:
         if job.context:
             (known,) = self._tokenizer.encode_texts([job.context])
             clean_cut = np.array_equal(ids[: len(known)], known)
             ids = ids[len(known) :] if clean_cut else self._tokenizer.encode_texts([job.text])[0]
-        return Part(job.place, _enclosed(ids, job)[0], last=job.last)
+        return RowPart(job.place, _enclosed(ids, job)[0], last=job.last)
 
 
 def _enclosed(ids: Ids, job: _Job) -> tuple[Ids, int]:
@@ -155,7 +155,7 @@ def _enclosed(ids: Ids, job: _Job) -> tuple[Ids, int]:
     return np.concatenate([np.array(before, np.int32), ids, np.array(after, np.int32)]), len(before)
 
 
-def _chat_part(job: _Job, answers: list[Span], encoding: tokenizers.Encoding) -> Part:
+def _chat_part(job: _Job, answers: list[TextSpan], encoding: tokenizers.Encoding) -> RowPart:
     """A token is a target if any of its characters is in an answer."""
     tokens, shift = _enclosed(np.array(encoding.ids, np.int32), job)
     labels = np.full(len(tokens), NO_TARGET, np.int32)
@@ -164,7 +164,7 @@ def _chat_part(job: _Job, answers: list[Span], encoding: tokenizers.Encoding) ->
     for start, stop in answers:
         first = bisect_right(offsets, start, key=itemgetter(1))
         inner[first : bisect_left(offsets, stop, key=itemgetter(0))] = OWN_TOKEN
-    return Part(job.place, tokens, labels)
+    return RowPart(job.place, tokens, labels)
 
 
 def _chunks(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -16,7 +16,7 @@ Message = dict[str, Any]
 Ids = NDArray[np.int32]
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where something stands in the user's files."""
 
     file: str
@@ -37,7 +37,7 @@ class Place(NamedTuple):
 
 
 class Row(NamedTuple):
-    place: Place
+    place: Location
     value: Any
     all_text: bool = False
     """Whether its format, like CSV, can hold a list only as text."""
@@ -47,7 +47,7 @@ class Row(NamedTuple):
 class Text:
     """Every token is a target. A whole file comes in blocks, to be read once."""
 
-    place: Place
+    place: Location
     blocks: Iterable[str]
 
 
@@ -55,7 +55,7 @@ class Text:
 class Chat:
     """The assistant's messages are the targets."""
 
-    place: Place
+    place: Location
     messages: list[Message]
     tools: list[Any] | None = None
     plain: tuple[str, str] | None = None
@@ -64,7 +64,7 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tokenised:
-    place: Place
+    place: Location
     ids: Ids
     labels: Ids | None
 
@@ -77,9 +77,9 @@ class Tally:
     """Counts what the user should hear about, with the place where each thing first happened."""
 
     counts: dict[str, int] = field(default_factory=dict)
-    first: dict[str, Place] = field(default_factory=dict)
+    first: dict[str, Location] = field(default_factory=dict)
 
-    def add(self, what: str, place: Place) -> None:
+    def add(self, what: str, place: Location) -> None:
         self.counts[what] = self.counts.get(what, 0) + 1
         self.first.setdefault(what, place)
 

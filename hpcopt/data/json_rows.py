@@ -5,17 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from hpcopt.data.examples import ROW_LIMIT, Place, Row, quoted
-from hpcopt.data.sources import Source
+from hpcopt.data.examples import ROW_LIMIT, Location, Row, quoted
+from hpcopt.data.sources import DataFile
 
-BLOCK = 1 << 18
+READ_CHARACTERS = 1 << 18
 # Files joined with cat keep their byte-order marks, and DOS ended a file with Ctrl-Z.
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
 LONGEST_LITERAL = 16
 """A failure this close to the end of the buffer may be no more than a value that was read in part."""
 
 
-def read_json(source: Source) -> Iterator[Row]:
+def read_json_rows(source: DataFile) -> Iterator[Row]:
     scanner = _Scanner(source)
     while scanner.peek():
         if scanner.take("["):
@@ -44,7 +44,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Scanner:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: DataFile) -> None:
         self._source = source
         self._decode = json.JSONDecoder(object_pairs_hook=_object).raw_decode
         self._buffer = ""
@@ -52,8 +52,8 @@ class _Scanner:
         self._line = 1
 
     @property
-    def place(self) -> Place:
-        return Place(self._source.name, self._line)
+    def place(self) -> Location:
+        return Location(self._source.name, self._line)
 
     def peek(self) -> str:
         """The next character that is not space, or nothing at the end of the file."""
@@ -106,6 +106,6 @@ class _Scanner:
         held = len(self._buffer) - self._at
         if held > ROW_LIMIT:
             raise self.place.too_large()
-        more = self._source.read(max(BLOCK, held))
+        more = self._source.read(max(READ_CHARACTERS, held))
         self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

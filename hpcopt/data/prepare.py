@@ -9,7 +9,7 @@ from hpcopt.config.settings import DataConfig
 from hpcopt.data.columns import Columns
 from hpcopt.data.encoder import Encoder
 from hpcopt.data.examples import Tally
-from hpcopt.data.reader import Reader, built_in_text
+from hpcopt.data.reader import ExampleReader, built_in_text
 from hpcopt.data.sources import digest, find_files, is_run_folder
 from hpcopt.data.token_file import Contents, TokenFile, is_hdf5, write_tokens
 from hpcopt.data.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ def prepare(
     if output.exists():
         _check_reusable(output, files, columns, tokenizer)
         return output
-    reader, encoder = Reader(files, Columns(settings), tally), Encoder(tokenizer, tally)
+    reader, encoder = ExampleReader(files, Columns(settings), tally), Encoder(tokenizer, tally)
     with write_tokens(output) as writer:
         for parts in encoder.encode(reader if files else built_in_text()):
             writer.write(parts)

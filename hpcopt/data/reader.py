@@ -8,11 +8,11 @@ from itertools import chain
 from pathlib import Path
 
 from hpcopt.data.columns import Columns
-from hpcopt.data.examples import Example, Place, Row, Tally, Text
-from hpcopt.data.json_rows import read_json
+from hpcopt.data.examples import Example, Location, Row, Tally, Text
+from hpcopt.data.json_rows import read_json_rows
 from hpcopt.data.parquet_rows import read_parquet
 from hpcopt.data.rows import to_example
-from hpcopt.data.sources import Source, named_format
+from hpcopt.data.sources import DataFile, named_format
 from hpcopt.data.table_rows import read_table, starts_with_header
 from hpcopt.errors import InputError
 
@@ -21,13 +21,13 @@ BUILT_IN_CHARACTERS = 3_000_000
 LOOKS_LIKE_JSON = re.compile(r'\s*\[?\s*\{\s*"')
 
 
-class Reader:
+class ExampleReader:
     def __init__(self, files: Sequence[Path], columns: Columns, tally: Tally) -> None:
         self._sizes = {file: file.stat().st_size for file in files}
         self._columns = columns
         self._tally = tally
         self._finished = 0
-        self._source: Source | None = None
+        self._source: DataFile | None = None
         self.digests: dict[str, str] = {}
         """Of each file that has been read, by its absolute path."""
         self.total_bytes = sum(self._sizes.values())
@@ -38,7 +38,7 @@ class Reader:
 
     def __iter__(self) -> Iterator[Example]:
         for file, size in self._sizes.items():
-            with closing(Source(file)) as self._source:
+            with closing(DataFile(file)) as self._source:
                 empty = True
                 for example in self._examples(self._source):
                     empty = False
@@ -47,9 +47,9 @@ class Reader:
             self._source = None
             self._finished += size
             if empty:
-                self._tally.add("files without an example", Place(str(file)))
+                self._tally.add("files without an example", Location(str(file)))
 
-    def _examples(self, source: Source) -> Iterator[Example]:
+    def _examples(self, source: DataFile) -> Iterator[Example]:
         rows = self._rows(source)
         if rows is None:
             yield from self._whole_text(source)
@@ -62,7 +62,7 @@ class Reader:
             if example:
                 yield example
 
-    def _rows(self, source: Source) -> Iterator[Row] | None:
+    def _rows(self, source: DataFile) -> Iterator[Row] | None:
         kind = named_format(source.path)
         if kind == "parquet" or source.head.startswith(b"PAR1\x15"):
             return read_parquet(source, self._columns)
@@ -72,18 +72,18 @@ class Reader:
                 kind = None
             else:
                 self._tally.add(
-                    "files read as plain text, since they lack the named columns", Place(source.name)
+                    "files read as plain text, since they lack the named columns", Location(source.name)
                 )
         if kind == "json" or (kind is None and LOOKS_LIKE_JSON.match(source.head_text)):
-            return read_json(source)
+            return read_json_rows(source)
         if kind == "table" or (kind is None and self._columns.chosen):
             return read_table(source, self._columns, self._tally)
         return None
 
-    def _whole_text(self, source: Source) -> Iterator[Example]:
+    def _whole_text(self, source: DataFile) -> Iterator[Example]:
         first = source.read(TEXT_BLOCK)
         if first.strip() or len(first) == TEXT_BLOCK:
-            yield Text(Place(source.name), chain([first], iter(lambda: source.read(TEXT_BLOCK), "")))
+            yield Text(Location(source.name), chain([first], iter(lambda: source.read(TEXT_BLOCK), "")))
 
 
 def built_in_text() -> Iterator[Example]:
@@ -91,7 +91,7 @@ def built_in_text() -> Iterator[Example]:
     folder, size = Path(sysconfig.get_path("stdlib")), 0
     for file in sorted(folder.glob("[a-z]*.py")):
         text = file.read_text("utf-8", "replace")
-        yield Text(Place(file.name), [text])
+        yield Text(Location(file.name), [text])
         size += len(text)
         if size >= BUILT_IN_CHARACTERS:
             return

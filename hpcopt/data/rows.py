@@ -17,8 +17,8 @@ from hpcopt.data.examples import (
     Chat,
     Example,
     Ids,
+    Location,
     Message,
-    Place,
     Row,
     Tally,
     Text,
@@ -27,7 +27,7 @@ from hpcopt.data.examples import (
 )
 from hpcopt.layout.batch import NO_TARGET
 
-ROLES = {
+CHAT_ROLES = {
     "system": "system",
     "developer": "developer",
     "user": "user",
@@ -65,7 +65,7 @@ def to_example(row: Row, columns: Columns, tally: Tally) -> Example | None:
         if cells.has("answer" if "answer" in match.columns else next(iter(match.columns))):
             if "prompt" in match.columns and not (cells.has("prompt") or cells.has("input")):
                 tally.add("rows kept although their prompt is empty", row.place)
-            return BUILDERS[match.shape.kind](cells, tally)
+            return BUILDERS[match.schema.kind](cells, tally)
     tally.add("rows dropped because their text or answer is empty", row.place)
     return None
 
@@ -73,7 +73,7 @@ def to_example(row: Row, columns: Columns, tally: Tally) -> Example | None:
 class _Cells:
     """A row's values by role."""
 
-    def __init__(self, place: Place, values: dict[str, Any], match: Match, all_text: bool) -> None:
+    def __init__(self, place: Location, values: dict[str, Any], match: Match, all_text: bool) -> None:
         self.place, self._all_text = place, all_text
         self._columns = match.columns
         self._values = {role: values[name] for role, name in match.columns.items()}
@@ -119,7 +119,7 @@ class _Cells:
         return np.array(values, np.int32)
 
 
-def _parse_cell(cell: str, place: Place) -> Any:
+def _parse_cell(cell: str, place: Location) -> Any:
     """A list that a table holds as JSON, or as pandas prints it."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell.strip())
@@ -135,7 +135,7 @@ def _is_message(item: Any) -> bool:
     return {"role", "content"} <= {MESSAGE_KEYS.get(plain_name(str(key))) for key in keys}
 
 
-def _text(value: Any, name: str, place: Place) -> str:
+def _text(value: Any, name: str, place: Location) -> str:
     if isinstance(value, int | float | Decimal):
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if not isinstance(value, str):
@@ -146,7 +146,7 @@ def _text(value: Any, name: str, place: Place) -> str:
     return value
 
 
-def check_characters(text: str, place: Place) -> None:
+def check_characters(text: str, place: Location) -> None:
     try:
         if not text.isascii():
             text.encode()
@@ -154,7 +154,7 @@ def check_characters(text: str, place: Place) -> None:
         raise place.error(f"{text[error.start]!r} is half of a character. Mend or remove the row.") from None
 
 
-def _message(item: Any, place: Place) -> Message:
+def _message(item: Any, place: Location) -> Message:
     """A message as templates expect it, from OpenAI's or ShareGPT's spelling."""
     pairs = item.items() if isinstance(item, dict) else ()
     message: Message = {
@@ -162,7 +162,7 @@ def _message(item: Any, place: Place) -> Message:
     }
     if "role" not in message or not ("content" in message or message.get("tool_calls")):
         raise place.error(f"a message is {quoted(item)}. It needs a role and content, or from and value.")
-    role = ROLES.get(plain_name(str(message["role"])))
+    role = CHAT_ROLES.get(plain_name(str(message["role"])))
     if role is None:
         raise place.error(
             f"a message has the role {quoted(message['role'])}. Use system, user, assistant or tool."

@@ -10,7 +10,7 @@ from hpcopt.data.token_file import TokenFile
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.layout.batch import NO_TARGET
 
-OPEN, CLOSE = "[[", "]]"
+TARGET_START, TARGET_END = "[[", "]]"
 SHOWN_TOKENS = 2048
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,7 +25,7 @@ def show_rows(path: Path, tokenizer: Tokenizer, count: int) -> Iterator[str]:
             # Nothing comes before a row's first token to predict it.
             targets[:1] = False
             shown = f", of which the first {SHOWN_TOKENS:,} are shown" if length > SHOWN_TOKENS else ""
-            yield f"Row {number}: {length:,} tokens{shown}; targets are in {OPEN} {CLOSE}"
+            yield f"Row {number}: {length:,} tokens{shown}; targets are in {TARGET_START} {TARGET_END}"
             yield _marked(tokens.tolist(), targets.tolist(), tokenizer)
 
 
@@ -40,6 +40,6 @@ def _marked(tokens: list[int], targets: list[bool], tokenizer: Tokenizer) -> str
     for is_target, run in groupby(targets):
         token += len(list(run))
         stop = min(len(spell(tokens[:token])), len(text))
-        parts.append(OPEN + text[done:stop] + CLOSE if is_target else text[done:stop])
+        parts.append(TARGET_START + text[done:stop] + TARGET_END if is_target else text[done:stop])
         done = stop
     return CONTROL.sub(lambda found: repr(found[0])[1:-1], "".join(parts))

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
-from hpcopt.data.examples import Place, Tally
+from hpcopt.data.examples import Location, Tally
 from hpcopt.errors import InputError
 from hpcopt.system.paths import user_path
 
@@ -65,7 +65,7 @@ def find_files(patterns: Sequence[str], tally: Tally) -> list[Path]:
             )
         for file in found:
             if file.resolve() in files:
-                tally.add("files named twice and read once", Place(str(file)))
+                tally.add("files named twice and read once", Location(str(file)))
             files.setdefault(file.resolve(), file)
     return list(files.values())
 
@@ -95,7 +95,7 @@ def _is_output(folder: Path) -> bool:
 
 def _is_run_log(file: Path, tally: Tally) -> bool:
     if found := file.name in RUN_LOGS and is_run_folder(file.parent):
-        tally.add("logs of runs left out", Place(str(file)))
+        tally.add("logs of runs left out", Location(str(file)))
     return found
 
 
@@ -114,12 +114,12 @@ def _files_at(path: Path, tally: Tally) -> Iterator[Path]:
             continue
         if file.is_dir():
             if is_output(file):
-                tally.add("folders of runs and models left out", Place(str(file)))
+                tally.add("folders of runs and models left out", Location(str(file)))
         elif named_format(file) and not NOT_DATA.fullmatch(file.name):
             if not _is_run_log(file, tally):
                 yield from _files_at(file, tally)
         else:
-            tally.add("files in folders skipped as not data", Place(str(file)))
+            tally.add("files in folders skipped as not data", Location(str(file)))
 
 
 def named_format(path: Path) -> str | None:
@@ -188,7 +188,7 @@ def version_of(descriptor: int) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-class Source:
+class DataFile:
     """An open file, unpacked. Its text has no byte-order mark, and every line ends in a line feed."""
 
     def __init__(self, path: Path) -> None:
@@ -242,7 +242,7 @@ class Source:
 
     def _checked(self, text: str) -> str:
         if ("\0" in text or not text.isascii()) and (bad := NOT_TEXT.search(text)):
-            place = Place(self.name, self._line + text.count("\n", 0, bad.start()))
+            place = Location(self.name, self._line + text.count("\n", 0, bad.start()))
             if bad[0] == "\0":
                 raise place.error("a NUL byte stands in the text. Remove it, or name a file that is text.")
             raise place.error(f"byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. Save the file as UTF-8.")

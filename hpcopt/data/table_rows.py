@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from hpcopt.data.columns import Columns, plain_name
-from hpcopt.data.examples import ROW_LIMIT, Place, Row, Tally
-from hpcopt.data.sources import Source
+from hpcopt.data.examples import ROW_LIMIT, Location, Row, Tally
+from hpcopt.data.sources import DataFile
 
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\x1f"
@@ -26,7 +26,7 @@ class _Header:
     """Whether a space follows each delimiter, and so is no part of the values."""
 
 
-def read_table(source: Source, columns: Columns, tally: Tally) -> Iterator[Row]:
+def read_table(source: DataFile, columns: Columns, tally: Tally) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * ROW_LIMIT))
     lines = iter(lambda: source.read_line(ROW_LIMIT + 1), "")
     top = list(islice(_until_too_large(lines), HEADER_WITHIN))
@@ -35,7 +35,7 @@ def read_table(source: Source, columns: Columns, tally: Tally) -> Iterator[Row]:
     header = _find_header(top, source, columns)
     for number, line in enumerate(top[: header.line - 1], 1):
         if line.strip():
-            tally.add("lines above a header skipped", Place(source.name, number))
+            tally.add("lines above a header skipped", Location(source.name, number))
     names = [plain_name(name) for name in header.names]
     fenced = any(line.startswith(FENCE) for line in top[: header.line])
     for place, cells in _records(chain(top[header.line :], lines), header, source.name):
@@ -49,10 +49,10 @@ def read_table(source: Source, columns: Columns, tally: Tally) -> Iterator[Row]:
             yield Row(place, dict(zip(header.names, cells, strict=False)), all_text=True)
 
 
-def starts_with_header(source: Source, columns: Columns) -> bool:
+def starts_with_header(source: DataFile, columns: Columns) -> bool:
     line = source.head_text.lstrip().partition("\n")[0].partition("\r")[0]
     headers = (next(csv.reader([line], delimiter=delimiter), []) for delimiter in DELIMITERS)
-    return any(columns.match(tuple(names), Place(source.name, 1)) for names in headers)
+    return any(columns.match(tuple(names), Location(source.name, 1)) for names in headers)
 
 
 def _until_too_large(lines: Iterator[str]) -> Iterator[str]:
@@ -68,24 +68,24 @@ def _repeats(cells: list[str], names: list[str]) -> bool:
     )
 
 
-def _find_header(top: list[str], source: Source, columns: Columns) -> _Header:
+def _find_header(top: list[str], source: DataFile, columns: Columns) -> _Header:
     """The first line that names usable columns under some delimiter."""
     delimiters = "\t" + DELIMITERS if ".tsv" in source.name.lower() else DELIMITERS
     tried: list[_Header] = []
     for number, line in enumerate(top, 1):
         if len(line) > ROW_LIMIT:
-            raise Place(source.name, number).too_large()
+            raise Location(source.name, number).too_large()
         for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             spaced = 0 < line.count(delimiter) == line.count(delimiter + " ")
             header = _Header(number, names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
-            matches = columns.match(tuple(names), Place(source.name, number))
+            matches = columns.match(tuple(names), Location(source.name, number))
             if matches and (columns.chosen or len(matches[0].columns) > 1 or not _is_data(header, tried)):
                 return header
             tried.append(header)
     first_lines = [header for header in tried if any(header.names)][: len(delimiters)]
     likeliest = max(first_lines or tried, key=lambda header: len(header.names))
-    raise columns.not_found(likeliest.names, Place(source.name, likeliest.line))
+    raise columns.not_found(likeliest.names, Location(source.name, likeliest.line))
 
 
 def _is_data(line: _Header, above: list[_Header]) -> bool:
@@ -96,8 +96,8 @@ def _is_data(line: _Header, above: list[_Header]) -> bool:
     )
 
 
-def _records(lines: Iterable[str], header: _Header, file: str) -> Iterator[tuple[Place, list[str]]]:
-    place, size = Place(file, header.line + 1), 0
+def _records(lines: Iterable[str], header: _Header, file: str) -> Iterator[tuple[Location, list[str]]]:
+    place, size = Location(file, header.line + 1), 0
 
     def bounded() -> Iterator[str]:
         nonlocal size
@@ -112,7 +112,7 @@ def _records(lines: Iterable[str], header: _Header, file: str) -> Iterator[tuple
     try:
         for cells in reader:
             yield place, cells
-            place, size = Place(file, header.line + reader.line_num + 1), 0
+            place, size = Location(file, header.line + reader.line_num + 1), 0
     except csv.Error as error:
         raise place.error(
             f"the row's quotes do not pair up ({error}). Put the whole value in double quotes, "
@@ -120,7 +120,7 @@ def _records(lines: Iterable[str], header: _Header, file: str) -> Iterator[tuple
         ) from None
 
 
-def _check_width(place: Place, cells: list[str], header: _Header) -> None:
+def _check_width(place: Location, cells: list[str], header: _Header) -> None:
     named = max(index for index, name in enumerate(header.names, 1) if name.strip())
     if len(cells) < named or any(cell.strip() for cell in cells[len(header.names) :]):
         raise place.error(

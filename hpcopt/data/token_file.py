@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from hpcopt.data.examples import Ids, Place
+from hpcopt.data.examples import Ids, Location
 from hpcopt.data.sources import version_of
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.hdf5.local import DeferredErrorFile
@@ -37,10 +37,10 @@ MOST_TOKENS_TO_VERIFY = 1 << 27
 Rows = NDArray[np.void]
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """The tokens of a row, or of a stretch of a long text."""
 
-    place: Place
+    place: Location
     tokens: Ids
     labels: Ids | None = None
     """Unshifted. A row without labels is all targets, and runs on if it is too long for a sequence."""
@@ -91,7 +91,7 @@ class TokenWriter:
             "rows": file.create_dataset("rows", dtype=ROW, chunks=(CHUNK_ROWS,), **growing),
         }
 
-    def write(self, parts: list[Part]) -> None:
+    def write(self, parts: list[RowPart]) -> None:
         if not parts:
             return
         tokens = np.concatenate([part.tokens for part in parts])

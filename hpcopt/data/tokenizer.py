@@ -13,7 +13,7 @@ import tokenizers
 
 from hpcopt.data import tokenizer_files
 from hpcopt.data.chat import ChatTemplate
-from hpcopt.data.examples import Ids, Place
+from hpcopt.data.examples import Ids, Location
 from hpcopt.data.rows import LARGEST_ID, check_characters
 from hpcopt.data.tokenizer_files import BYTE_END, CONFIG, GENERATION, TEMPLATE, VOCABULARY
 from hpcopt.errors import InputError
@@ -155,7 +155,7 @@ class Tokenizer:
         return {name: value for name, value in tokens.items() if isinstance(value, str)}
 
     def _encode_bare(self, text: str) -> list[int]:
-        check_characters(text, Place("The text"))
+        check_characters(text, Location("The text"))
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     @cached_property

@@ -11,7 +11,7 @@ from hpcopt.data.corpus import TokenSequences
 from hpcopt.engine.runner import Outcome, Runner
 from hpcopt.errors import HpcoptError
 from hpcopt.inference.held_out import open_held_out
-from hpcopt.inference.loaded import MACHINE_SETTINGS, load, open_on_ranks, sized
+from hpcopt.inference.loaded import MACHINE_SETTINGS, load_runner, open_on_ranks, sized
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.system.console import Display, progress_bar
 
@@ -49,7 +49,7 @@ def evaluate(name: str, base: str | None, asked: Settings, world: Group, display
             display.say(line)
         settings = sized(asked, len(held_out.sequences), held_out.seq_len)
         bar = progress_bar("Evaluating") if display.loud else nullcontext(lambda done, total: None)
-        with load(model, settings, world, display.warn) as runner, bar as progress:
+        with load_runner(model, settings, world, display.warn) as runner, bar as progress:
             outcome = _score(runner, held_out.sequences, progress)
         loss, precision = outcome.loss, runner.part.job.settings.precision
         with world.agreed():

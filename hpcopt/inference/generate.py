@@ -11,7 +11,7 @@ from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.inference.loaded import Warn, load, sized
+from hpcopt.inference.loaded import Warn, load_runner, sized
 from hpcopt.inference.sampling import Sampling
 from hpcopt.model.decode import Decoder, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
@@ -48,7 +48,7 @@ def decoding(
 ) -> Iterator[NextLogits]:
     """Collective."""
     buffers = partial(declare_decoding, positions=positions)
-    with load(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as runner:
+    with load_runner(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as runner:
         decoder = Decoder(
             runner.part, runner.backend, runner.transports.tp, runner.weights, runner.memory.arrays
         )

@@ -80,7 +80,7 @@ def _fill(state: State, model: TrainedModel, ranks: Ranks) -> None:
 
 
 @contextmanager
-def load(
+def load_runner(
     model: TrainedModel,
     settings: Settings,
     world: Group,

@@ -7,14 +7,14 @@ from hpcopt.layout.buffers import round_up
 from hpcopt.layout.grid import stage_layers
 from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import ModelSpec, Shard
-from hpcopt.layout.tensors import ROLES, Block, Entry, Pattern, Role, TensorTable, Unit
+from hpcopt.layout.tensors import ROLES, Block, BlockSpec, Pattern, Role, TensorTable, Unit
 from hpcopt.layout.tensors import Tuning as Tuning
 
 BLOCK_ALIGNMENT = 64
 
 
 def _pattern(
-    entries: Iterable[Entry], shard: int, tied: Collection[str] = (), owns_tied: bool = True
+    entries: Iterable[BlockSpec], shard: int, tied: Collection[str] = (), owns_tied: bool = True
 ) -> Pattern:
     ends, blocks = dict.fromkeys(ROLES, 0), {}
     # Like blocks lie together, so that the optimizer and the sums over copies see few ranges.
@@ -41,14 +41,14 @@ def tensor_table(
     """The table of one rank; by default, of the whole model."""
     held, ends = Shard.of(spec, tp, shard), dict.fromkeys(ROLES, 0)
 
-    def unit(pattern: Pattern, entries: Callable[[], Iterable[Entry]]) -> Unit:
+    def unit(pattern: Pattern, entries: Callable[[], Iterable[BlockSpec]]) -> Unit:
         spans: dict[Role, Span] = {}
         for role, size in pattern.sizes.items():
             spans[role] = Span(ends[role], ends[role] + size)
             ends[role] += size
         return Unit(pattern, entries, spans)
 
-    def end(entries: dict[str, Entry], owns_tied: bool) -> Unit:
+    def end(entries: dict[str, BlockSpec], owns_tied: bool) -> Unit:
         listed = list(entries.values())
         return unit(_pattern(listed, shard, copied, owns_tied), listed.copy)
 

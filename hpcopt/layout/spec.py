@@ -8,17 +8,17 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from hpcopt.layout.spans import Span, share
-from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tuning
 
 
 class EndSpec(Protocol):
     """The embedding or the head."""
 
-    def tensors(self, shard: "Shard", tuning: Tuning) -> Iterable[Entry]: ...
+    def tensors(self, shard: "Shard", tuning: Tuning) -> Iterable[BlockSpec]: ...
 
 
 class LayerSpec(Protocol):
-    def tensors(self, shard: "Shard", tuning: Tuning, number: int) -> Iterable[Entry]: ...
+    def tensors(self, shard: "Shard", tuning: Tuning, number: int) -> Iterable[BlockSpec]: ...
 
     @property
     def windows(self) -> tuple[int, ...]: ...
@@ -80,7 +80,7 @@ class ModelSpec:
         return _differences("model", self, other)
 
 
-def _size(entries: Iterable[Entry]) -> int:
+def _size(entries: Iterable[BlockSpec]) -> int:
     return sum(math.prod(tensor.shape) for entry in entries for tensor in entry.tensors)
 
 

@@ -81,7 +81,7 @@ def _stacked(tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
     return (rows, *[stop - start for start, stop in tensors[0].box[1:]])
 
 
-class Entry(NamedTuple):
+class BlockSpec(NamedTuple):
     """A block as a module lists it, before it has a place."""
 
     key: str
@@ -157,7 +157,7 @@ class Unit:
     """The blocks that are needed together: one layer, or one end of the model."""
 
     pattern: Pattern
-    entries: Callable[[], Iterable[Entry]]
+    entries: Callable[[], Iterable[BlockSpec]]
     spans: dict[Role, Span]
 
     @cached_property

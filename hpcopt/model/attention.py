@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hpcopt.backend.ops import Array, Heads
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tensor, Tuning
 from hpcopt.model.context import Context, Record
 from hpcopt.model.counts import Cost, Kept, Needs
 from hpcopt.model.linear import linear_cost, linear_needs, linear_tensors
@@ -37,7 +37,7 @@ class Attention:
     qkv_bias: bool = False
     head_norms: HeadNorms | None = None
 
-    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]:
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[BlockSpec]:
         spec, dim = shard.spec, shard.spec.head_dim
         queries = (spec.heads * dim, shard.query_heads.scaled(dim))
         kv = (spec.kv_heads * dim, shard.kv_heads.scaled(dim))
@@ -48,7 +48,7 @@ class Attention:
             biases = [
                 Tensor(f"{prefix}{n}.bias", (size,), (held,), "zeros") for n, (size, held) in qkv.items()
             ]
-            entries.append(Entry(f"{self.inputs[0]}.bias", tuple(biases), "column", tuning.base_role))
+            entries.append(BlockSpec(f"{self.inputs[0]}.bias", tuple(biases), "column", tuning.base_role))
         if self.head_norms:
             entries.append(norm_weights(self.head_norms.names, dim, tuning, prefix))
         return entries

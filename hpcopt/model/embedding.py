@@ -4,25 +4,25 @@ from dataclasses import dataclass
 
 from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tensor, Tuning
 from hpcopt.model.context import Context
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit
 
 
-def token_table(name: str, shard: Shard, tuning: Tuning) -> Entry:
+def token_table(name: str, shard: Shard, tuning: Tuning) -> BlockSpec:
     spec = shard.spec
     tensor = Tensor(
         f"{name}.weight", (spec.vocab, spec.hidden), (shard.vocab, Span(0, spec.hidden)), "normal"
     )
-    return Entry(name, (tensor,), "vocabulary", tuning.base_role)
+    return BlockSpec(name, (tensor,), "vocabulary", tuning.base_role)
 
 
 @dataclass(frozen=True)
 class Embedding:
     name: str
 
-    def tensors(self, shard: Shard, tuning: Tuning) -> list[Entry]:
+    def tensors(self, shard: Shard, tuning: Tuning) -> list[BlockSpec]:
         return [token_table(self.name, shard, tuning)]
 
     def forward(self, on: Context, unit: OpenUnit, batch: MicroBatch) -> None:

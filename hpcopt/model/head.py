@@ -8,7 +8,7 @@ from hpcopt.layout.buffers import FP32, Buffer, DType
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import share
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tuning
 from hpcopt.model.context import Context
 from hpcopt.model.counts import Cost, Shape
 from hpcopt.model.embedding import token_table
@@ -73,7 +73,7 @@ class Head:
     """The embedding's, where the two are tied."""
     norm: Norm
 
-    def tensors(self, shard: Shard, tuning: Tuning) -> list[Entry]:
+    def tensors(self, shard: Shard, tuning: Tuning) -> list[BlockSpec]:
         return [token_table(self.name, shard, tuning), self.norm.tensors(shard, tuning)]
 
     def buffers(self, part: Part) -> list[Buffer]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from hpcopt.backend.ops import Array
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tuning
 from hpcopt.model.attention import Attention
 from hpcopt.model.context import Context, Record
 from hpcopt.model.counts import Cost, Needs, Shape, total
@@ -26,7 +26,7 @@ class Sublayer(Protocol):
     @property
     def output(self) -> str: ...
 
-    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]: ...
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[BlockSpec]: ...
 
     def needs(self, shard: Shard, tuning: Tuning) -> Needs: ...
 
@@ -58,7 +58,7 @@ class Layer:
     def windows(self) -> tuple[int, ...]:
         return tuple(attention.window for attention in self.attentions)
 
-    def tensors(self, shard: Shard, tuning: Tuning, number: int) -> list[Entry]:
+    def tensors(self, shard: Shard, tuning: Tuning, number: int) -> list[BlockSpec]:
         prefix = f"{self.prefix}.{number}."
         entries = [norm.tensors(shard, tuning, prefix) for norm, _ in self.branches]
         for _, sublayer in self.branches:

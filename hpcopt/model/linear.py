@@ -8,7 +8,7 @@ from math import prod
 from hpcopt.backend.ops import Array, DropoutMask, Ops
 from hpcopt.config.settings import Settings
 from hpcopt.layout.spans import Span
-from hpcopt.layout.tensors import Entry, Rule, Tensor, Tuning
+from hpcopt.layout.tensors import BlockSpec, Rule, Tensor, Tuning
 from hpcopt.model.counts import Cost, Kept, Needs
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit, carve
@@ -25,7 +25,7 @@ def linear_tensors(
     hidden: int,
     tuning: Tuning,
     prefix: str,
-) -> list[Entry]:
+) -> list[BlockSpec]:
     """`parts` gives each matrix's size along the split axis, and the range held. The first name is the key."""
     key, order, ranks = next(iter(parts)), 1 if rule == "column" else -1, Span(0, tuning.rank)
     # A follows the matrix's columns and B its rows, so one of them is sharded and the other replicated.
@@ -40,12 +40,12 @@ def linear_tensors(
                 Tensor(f"{prefix}{name}.lora_A.weight", (tuning.rank, shape[1]), (ranks, box[1]), "uniform")
             )
             b = Tensor(f"{prefix}{name}.lora_B.weight", (shape[0], tuning.rank), (box[0], ranks), "zeros")
-            ups.append(Entry(f"{key}.lora_B{index}", (b,), b_rule, "trained"))
-    base = Entry(key, tuple(matrices), rule, "nf4" if tuning.method == "qlora" else tuning.base_role)
-    return [base, Entry(adapter_key(key), tuple(downs), a_rule, "trained"), *ups] if downs else [base]
+            ups.append(BlockSpec(f"{key}.lora_B{index}", (b,), b_rule, "trained"))
+    base = BlockSpec(key, tuple(matrices), rule, "nf4" if tuning.method == "qlora" else tuning.base_role)
+    return [base, BlockSpec(adapter_key(key), tuple(downs), a_rule, "trained"), *ups] if downs else [base]
 
 
-def linear_needs(entries: Sequence[Entry], **keys: str) -> Needs:
+def linear_needs(entries: Sequence[BlockSpec], **keys: str) -> Needs:
     """Those of the adapters. Each keyword names the x A^T of the projection with that key."""
     shapes = {name: e.shape for name, key in keys.items() for e in entries if e.key == adapter_key(key)}
     widest = map(max, zip(*shapes.values(), strict=True))
@@ -53,7 +53,7 @@ def linear_needs(entries: Sequence[Entry], **keys: str) -> Needs:
     return Needs({name: Kept(shape[:1]) for name, shape in shapes.items()}, scratch)
 
 
-def linear_cost(entries: Sequence[Entry], backward: bool) -> Cost:
+def linear_cost(entries: Sequence[BlockSpec], backward: bool) -> Cost:
     matrices = [entry for entry in entries if len(entry.shape) == 2]
     return Cost(
         matmuls=tuple(entry.shape for entry in matrices),

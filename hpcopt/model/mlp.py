@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hpcopt.backend.ops import Array
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tuning
 from hpcopt.model.context import Context, Record
 from hpcopt.model.counts import Cost, Kept, Needs
 from hpcopt.model.linear import linear_cost, linear_needs, linear_tensors
@@ -18,7 +18,7 @@ class Mlp:
     """The names of the gate and up projections."""
     output: str
 
-    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[Entry]:
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[BlockSpec]:
         hidden, inner = shard.spec.hidden, (shard.spec.intermediate, shard.intermediate)
         gate_up = linear_tensors(dict.fromkeys(self.inputs, inner), "column", hidden, tuning, prefix)
         return gate_up + linear_tensors({self.output: inner}, "row", hidden, tuning, prefix)

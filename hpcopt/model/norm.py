@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from hpcopt.backend.ops import Array
 from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import Entry, Tensor, Tuning
+from hpcopt.layout.tensors import BlockSpec, Tensor, Tuning
 from hpcopt.model.context import Context
 from hpcopt.model.counts import Cost, Kept
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit
 
 
-def norm_weights(names: tuple[str, ...], size: int, tuning: Tuning, prefix: str) -> Entry:
+def norm_weights(names: tuple[str, ...], size: int, tuning: Tuning, prefix: str) -> BlockSpec:
     tensors = [Tensor(f"{prefix}{name}.weight", (size,), (Span(0, size),), "ones") for name in names]
-    return Entry(names[0], tuple(tensors), "replicated", tuning.base_role)
+    return BlockSpec(names[0], tuple(tensors), "replicated", tuning.base_role)
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Norm:
     name: str
     norm_eps: float
 
-    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> Entry:
+    def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> BlockSpec:
         return norm_weights((self.name,), shard.spec.hidden, tuning, prefix)
 
     def kept(self, shard: Shard) -> tuple[Kept, Kept]:

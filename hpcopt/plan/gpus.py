@@ -9,7 +9,7 @@ GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Gpu:
+class Datasheet:
     name: str
     memory: int
     tensor_rate: float
@@ -28,18 +28,18 @@ class Gpu:
 
 
 _TABLE = (
-    Gpu("V100-16GB", 16 * GIB, 125e12, 15.7e12, 900e9, 150e9, 16e9, has_bf16=False),
-    Gpu("V100-32GB", 32 * GIB, 125e12, 15.7e12, 900e9, 150e9, 16e9, has_bf16=False),
-    Gpu("A100-40GB", 40 * GIB, 312e12, 19.5e12, 1555e9, 300e9, 32e9),
-    Gpu("A100-80GB", 80 * GIB, 312e12, 19.5e12, 2039e9, 300e9, 32e9),
-    Gpu("H100", 80 * GIB, 989e12, 67e12, 3350e9, 450e9, 64e9),
-    Gpu("H100-PCIe", 80 * GIB, 756e12, 51e12, 2000e9, 64e9, 64e9),
-    Gpu("H200", 141 * GIB, 989e12, 67e12, 4800e9, 450e9, 64e9),
-    Gpu("L40S", 48 * 10**9, 362e12, 91.6e12, 864e9, 32e9, 32e9),
-    Gpu("RTX-4090", 24 * GIB, 165.2e12, 82.6e12, 1008e9, 32e9, 32e9),
+    Datasheet("V100-16GB", 16 * GIB, 125e12, 15.7e12, 900e9, 150e9, 16e9, has_bf16=False),
+    Datasheet("V100-32GB", 32 * GIB, 125e12, 15.7e12, 900e9, 150e9, 16e9, has_bf16=False),
+    Datasheet("A100-40GB", 40 * GIB, 312e12, 19.5e12, 1555e9, 300e9, 32e9),
+    Datasheet("A100-80GB", 80 * GIB, 312e12, 19.5e12, 2039e9, 300e9, 32e9),
+    Datasheet("H100", 80 * GIB, 989e12, 67e12, 3350e9, 450e9, 64e9),
+    Datasheet("H100-PCIe", 80 * GIB, 756e12, 51e12, 2000e9, 64e9, 64e9),
+    Datasheet("H200", 141 * GIB, 989e12, 67e12, 4800e9, 450e9, 64e9),
+    Datasheet("L40S", 48 * 10**9, 362e12, 91.6e12, 864e9, 32e9, 32e9),
+    Datasheet("RTX-4090", 24 * GIB, 165.2e12, 82.6e12, 1008e9, 32e9, 32e9),
 )
 GPUS = {gpu.name: gpu for gpu in _TABLE}
-STAND_IN = GPUS["A100-80GB"]
+FALLBACK_GPU = GPUS["A100-80GB"]
 """Lends its rates to a GPU that is not in the table."""
 
 # Where a name has two sizes it means the smaller, so that a plan errs toward fitting.
@@ -51,7 +51,7 @@ def _squeezed(name: str) -> str:
     return squeezed.removesuffix("gb")
 
 
-def find_gpu(name: str) -> Gpu:
+def find_gpu(name: str) -> Datasheet:
     """By the name that a user types, in any case and with any punctuation."""
     known = {_squeezed(gpu.name): gpu.name for gpu in _TABLE} | _SHORT_NAMES
     if _squeezed(name) not in known:
@@ -62,7 +62,7 @@ def find_gpu(name: str) -> Gpu:
     return GPUS[known[_squeezed(name)]]
 
 
-def recognise(name: str) -> Gpu | None:
+def recognise(name: str) -> Datasheet | None:
     """The entry for a card as the driver names it, such as `NVIDIA A100-SXM4-80GB`."""
     words = set(re.findall(r"[a-z0-9]+", name.lower()))
     if words & {"mig", "nvl", "laptop"}:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from math import gcd
 from typing import Any, Literal
 
-from hpcopt.plan.gpus import Gpu
+from hpcopt.plan.gpus import Datasheet
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Hardware:
     """In the order of their ranks."""
     device_bytes: int | None = None
     """One rank's share of its GPU."""
-    gpu: Gpu | None = None
+    gpu: Datasheet | None = None
     """None on CPUs, and for a GPU that is not in the table."""
     ranks_per_gpu: int = 1
     host_assumed: bool = False

@@ -118,7 +118,8 @@ class Demand:
 NO_DEMAND = Demand("host memory", 0, 0)
 
 
-def _node_total(sizes: Sequence[int], first: int, ranks: int) -> int:
+def node_total(sizes: Sequence[int], first: int, ranks: int) -> int:
+    """`sizes` has one for each rank of a replica, and the node begins with that replica's rank `first`."""
     replicas, rest = divmod(ranks, len(sizes))
     return replicas * sum(sizes) + sum(sizes[(first + rank) % len(sizes)] for rank in range(rest))
 
@@ -128,8 +129,8 @@ def node_needs(replica: Sequence[Footprint], hardware: Hardware) -> list[tuple[N
     host, files = [rank.host_bytes for rank in replica], [rank.file_bytes for rank in replica]
     needs = []
     for first, node in hardware.placements(len(replica)):
-        on_disk = _node_total(files, first, node.ranks)
-        needs.append((node, _node_total(host, first, node.ranks) + on_disk * node.disk_is_memory, on_disk))
+        on_disk = node_total(files, first, node.ranks)
+        needs.append((node, node_total(host, first, node.ranks) + on_disk * node.disk_is_memory, on_disk))
     return needs
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
-from hpcopt.plan.gpus import STAND_IN
+from hpcopt.plan.gpus import FALLBACK_GPU
 from hpcopt.plan.hardware import Hardware
 from hpcopt.store.bench_file import Benchmark, Link
 
@@ -61,7 +61,7 @@ def default_rates(hardware: Hardware, settings: Settings) -> Rates:
         return Rates(
             matmul, _ATTENTION_SHARE * matmul, memory, within, network(_CPU_NETWORK), memory, disk, origins
         )
-    gpu = hardware.gpu or STAND_IN
+    gpu = hardware.gpu or FALLBACK_GPU
     share = BANDWIDTH_SHARE / hardware.ranks_per_gpu
     published = ("matmul", "memory", "within", "host") if hardware.gpu else ()
     matmul = MATMUL_SHARE * gpu.peak(settings.precision) / hardware.ranks_per_gpu
@@ -86,7 +86,7 @@ def calibrated(rates: Rates, measured: Benchmark, hardware: Hardware, settings: 
             # Every precision is computed in fp32 there.
             matmul = memory = settings.threads / machine.threads
         else:
-            gpu = hardware.gpu or STAND_IN
+            gpu = hardware.gpu or FALLBACK_GPU
             matmul, memory = gpu.peak(settings.precision) / gpu.peak(machine.precision), 1.0
         rates = rates.changed(MEASURED, within=measured.link("within"))
         for name, rate, scale in (

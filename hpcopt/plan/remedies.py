@@ -16,21 +16,21 @@ from hpcopt.plan.memory import Demand, Footprint, footprints, tightest
 from hpcopt.plan.methods import METHODS, RANKS, with_method
 from hpcopt.plan.search import MOST_UTILIZATION, Question, anything_fits, best_layouts
 
-Change = tuple[str, Question]
+Remedy = tuple[str, Question]
 
 _SHOWN = 3
 _SHORTEST_SEQUENCE = 256
 _MOST_RANKS = 16384
 
 
-def _freed(question: Question) -> Iterator[Change]:
+def _freed(question: Question) -> Iterator[Remedy]:
     fixed = [name for name in SEARCHED if name in question.settings.given]
     for names in [[name] for name in fixed] + [fixed] * (len(fixed) > 1):
         folder = ["offload_dir"] * ("offload" in names)
         yield f"{' and '.join(map(flag, names))} left out", question.opening(*names, *folder)
 
 
-def _unkept(question: Question) -> Iterator[Change]:
+def _unkept(question: Question) -> Iterator[Remedy]:
     """For a layout that a checkpoint or a plan file brought."""
     if kept := [
         name for name in SEARCHED if question.settings.origin(name) in (Origin.CHECKPOINT, Origin.PLANNER)
@@ -40,45 +40,45 @@ def _unkept(question: Question) -> Iterator[Change]:
             yield " ".join(flag_words(other.job.settings, telling_names(other.job, SEARCHED))), freed
 
 
-def _fuller(question: Question, demand: Demand) -> Iterator[Change]:
+def _fuller(question: Question, demand: Demand) -> Iterator[Remedy]:
     if question.limit < (needed := ceil(100 * demand.utilization) / 100) <= MOST_UTILIZATION:
         yield f"--target-utilization {needed:g}", replace(question, limit=needed)
 
 
-def _narrower(question: Question) -> Iterator[Change]:
+def _narrower(question: Question) -> Iterator[Remedy]:
     gpu = question.hardware.gpu
     if question.settings.precision == "fp32":
         precision = "fp16" if gpu and not gpu.has_bf16 else "bf16"
         yield f"--precision {precision}", question.fixing(precision=precision)
 
 
-def _lower_rank(question: Question) -> Iterator[Change]:
+def _lower_rank(question: Question) -> Iterator[Remedy]:
     for rank in RANKS if question.settings.method != "full" else ():
         if rank < question.settings.lora_rank:
             yield f"--lora-rank {rank}", question.fixing(lora_rank=rank)
 
 
-def _shorter(question: Question) -> Iterator[Change]:
+def _shorter(question: Question) -> Iterator[Remedy]:
     length = question.job().settings.seq_len
     while (length := length // 2) >= _SHORTEST_SEQUENCE:
         yield f"--seq-len {length}", question.fixing(seq_len=length)
 
 
-def _fewer_trained(question: Question) -> Iterator[Change]:
+def _fewer_trained(question: Question) -> Iterator[Remedy]:
     for method in METHODS[METHODS.index(question.settings.method) + 1 :]:
         yield f"--method {method}", with_method(question, method)
     for words, narrower in _narrower(question):
         yield f"--method qlora {words}", with_method(narrower, "qlora")
 
 
-def _more_ranks(question: Question) -> Iterator[Change]:
+def _more_ranks(question: Question) -> Iterator[Remedy]:
     hardware = question.hardware
     while hardware.ranks < _MOST_RANKS:
         hardware = replace(hardware, nodes=2 * hardware.nodes)
         yield f"{len(hardware.nodes)} such nodes", replace(question, hardware=hardware)
 
 
-def _more_memory(question: Question, replica: list[Footprint]) -> Iterator[Change]:
+def _more_memory(question: Question, replica: list[Footprint]) -> Iterator[Remedy]:
     """Of one resource after another, since a leaner layout may then do. The last change always works."""
     hardware, sizes = question.hardware, []
     while (demand := tightest(replica, hardware)).utilization > question.limit:
@@ -95,7 +95,7 @@ def _more_memory(question: Question, replica: list[Footprint]) -> Iterator[Chang
         yield " and ".join(sizes), replace(question, hardware=hardware)
 
 
-def _works(change: Change) -> bool:
+def _works(change: Remedy) -> bool:
     with suppress(InputError):
         return anything_fits(change[1])
     return False

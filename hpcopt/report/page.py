@@ -16,7 +16,7 @@ from hpcopt.store.plan_file import StoredPlan
 MARK = '<meta name="generator" content="hpcopt'
 
 
-def render(inputs: Mapping[str, Input], title: str) -> str:
+def render_page(inputs: Mapping[str, Input], title: str) -> str:
     runs = {name: item for name, item in inputs.items() if isinstance(item, Run)}
     plans = {name: item for name, item in inputs.items() if isinstance(item, StoredPlan)}
     sections = [

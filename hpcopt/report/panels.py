@@ -25,7 +25,7 @@ class Curves:
 
 
 @dataclass(frozen=True)
-class Piece:
+class BarSegment:
     title: str
     colour: str
     percent: float
@@ -35,7 +35,7 @@ class Piece:
 class Bar:
     name: str
     total: str
-    pieces: list[Piece]
+    pieces: list[BarSegment]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def stacked_bars(
     for name, parts in rows:
         total = sum(parts.values())
         pieces = [
-            Piece(
+            BarSegment(
                 f"{part}: {show(parts[part])} ({parts[part] / total:.0%})",
                 shade,
                 100 * parts[part] / (longest if to_scale else total),

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.report.inputs import reporting_misfits
 from hpcopt.report.panels import Section, stacked_bars
-from hpcopt.report.runs import Row, describe_layout, show_seconds
+from hpcopt.report.runs import BarRow, describe_layout, show_seconds
 from hpcopt.store.bench_tables import Table
 from hpcopt.store.plan_file import StoredPlan
 
@@ -22,7 +22,7 @@ _MOST_STAGES = 8
 
 def plans_section(plans: Mapping[str, StoredPlan]) -> Section:
     header = ["plan", "model", "method", "hardware", "layout", "fits", "peak a rank", "step", "tokens/s"]
-    overview, memory, times, commands = [], list[Row](), list[Row](), []
+    overview, memory, times, commands = [], list[BarRow](), list[BarRow](), []
     for name, plan in plans.items():
         with reporting_misfits(name):
             overview.append(_overview(name, plan))
@@ -60,7 +60,7 @@ def _overview(name: str, plan: StoredPlan) -> list[str]:
     ]
 
 
-def _memory(name: str, plan: StoredPlan) -> Iterator[Row]:
+def _memory(name: str, plan: StoredPlan) -> Iterator[BarRow]:
     stages = plan.figures.get("stages", [])
     if not stages:
         yield name, {"buffers": max(totals["device"] for totals in plan.totals)}

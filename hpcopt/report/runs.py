@@ -15,7 +15,7 @@ from hpcopt.store.run_folder import METRICS
 
 T = TypeVar("T")
 Runs = Mapping[str, Run]
-Row = tuple[str, dict[str, float]]
+BarRow = tuple[str, dict[str, float]]
 
 show_seconds = partial(format_quantity, unit="s")
 
@@ -122,7 +122,7 @@ def _staleness_counts(runs: Runs) -> Curves | None:
     return curves("Pushes by staleness", _from_each(runs, line), x, y)
 
 
-def _time_parts(name: str, run: Run) -> Iterator[Row]:
+def _time_parts(name: str, run: Run) -> Iterator[BarRow]:
     parts: dict[str, float] = {}
     for row in run.summary.get("profile", {}).get("rows", []):
         part = str(row["name"]).removesuffix("_backward") if row["kind"] == "operation" else str(row["kind"])
@@ -151,7 +151,7 @@ def _step_time(runs: Runs) -> Bars | None:
     return stacked_bars("Where a step's time goes", merged, show_seconds, caption, _OTHER, False)
 
 
-def _memory_rows(name: str, run: Run) -> Iterator[Row]:
+def _memory_rows(name: str, run: Run) -> Iterator[BarRow]:
     if ranks := run.summary.get("ranks"):
         fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
         buffers = {str(part): float(size) for part, size in fullest["bytes"].items()}

@@ -18,10 +18,10 @@ from hpcopt.store import checkpoint, plan_file
 from hpcopt.store.run_folder import PLAN
 from hpcopt.system.console import format_loss
 
-Facts = dict[str, Any]
+_Facts = dict[str, Any]
 
 
-def _model(settings: Settings, spec: ModelSpec, trained: int) -> Facts:
+def _model(settings: Settings, spec: ModelSpec, trained: int) -> _Facts:
     return {
         "model": settings.model,
         "method": settings.method,
@@ -32,7 +32,7 @@ def _model(settings: Settings, spec: ModelSpec, trained: int) -> Facts:
     }
 
 
-def _checkpoint(path: Path) -> Facts:
+def _checkpoint(path: Path) -> _Facts:
     with closing(checkpoint.Checkpoint(path)) as file:
         file.verify()
     state = file.state
@@ -47,7 +47,7 @@ def _checkpoint(path: Path) -> Facts:
     }
 
 
-def _plan(path: Path) -> Facts:
+def _plan(path: Path) -> _Facts:
     plan = plan_file.read_plan(path)
     with open_file(path, plan_file.KIND, plan_file.FORMAT_VERSION) as file:
         verified = check_seals(file)
@@ -67,7 +67,7 @@ def _file_in(folder: Path) -> Path:
     return found[-1]
 
 
-def inspect(path: Path) -> Facts:
+def inspect(path: Path) -> _Facts:
     """Of a run folder, its newest checkpoint. Raises `DamagedFileError` unless every checksum holds."""
     path = _file_in(path) if path.is_dir() else path
     with reporting_damage(path), h5py.File(path, "r", locking=False) as file:

@@ -125,7 +125,7 @@ def open_model(name: str, base: str | None = None, verify: bool = True) -> Itera
             if verify:
                 checkpoint.verify(f"{MODEL}/{t.name}" for block in model.table.trained for t in block.tensors)
             yield model
-    elif (user_path(name) / peft_adapter.CONFIG).is_file():
+    elif (user_path(name) / peft_adapter.ADAPTER_CONFIG).is_file():
         yield _from_adapter(user_path(name).absolute(), base)
     else:
         yield _on_base(_from_plain_model(name), base)
@@ -134,12 +134,12 @@ def open_model(name: str, base: str | None = None, verify: bool = True) -> Itera
 def _find_checkpoint(path: Path) -> Path | None:
     if path.is_file():
         return None if path.suffix.lower() == ".json" else path
-    if not path.is_dir() or (path / "config.json").exists() or (path / peft_adapter.CONFIG).exists():
+    if not path.is_dir() or (path / "config.json").exists() or (path / peft_adapter.ADAPTER_CONFIG).exists():
         return None
     if saved := list_checkpoints(path.parent if path.name == "checkpoints" else path):
         return saved[-1]
     raise InputError(
-        f"{path} holds no checkpoint, config.json or {peft_adapter.CONFIG}. Name a run folder that has saved "
+        f"{path} holds no checkpoint, config.json or {peft_adapter.ADAPTER_CONFIG}. Name a run folder that has saved "
         "a checkpoint (--save-every 0 saves none), a model's folder or an adapter's."
     )
 

@@ -8,14 +8,14 @@ from unittest import mock
 import pytest
 
 from hpcopt.bench.catalogue import UNITS
-from hpcopt.bench.options import SIZES, Options, Sizes
+from hpcopt.bench.options import SIZES, BenchSizes, Options
 from hpcopt.bench.rig import Rig
 from hpcopt.bench.suite import measure
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError, InputError
 
-SMALL = Sizes(64, 4 << 20, 32, seq_len=16, hidden=32, heads=4, layers=2, vocab=64)
+SMALL = BenchSizes(64, 4 << 20, 32, seq_len=16, hidden=32, heads=4, layers=2, vocab=64)
 
 
 def _measure(world, options, *faults):

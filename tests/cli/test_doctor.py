@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from hpcopt.cluster import doctor, network, storage
-from hpcopt.cluster.network import Link
+from hpcopt.cluster.network import NodeRates
 from hpcopt.comm.group import Group
 from tests.support.launch import hpcopt
 
@@ -74,17 +74,17 @@ def test_another_mpis_launcher_on_the_path_is_a_problem(cluster, tmp_path):
 @pytest.mark.parametrize(
     ("link", "level", "said"),
     [
-        (Link("b", 2.1e9), "ok", "2.10 GB/s between nodes at the slowest (b)"),
-        (Link("b", 1.2e9), "warning", "the MPI that the site built"),
-        (Link("b", 20e9, 7e9), "ok", "NCCL 7.00 GB/s (b)"),
-        (Link("b", 20e9, 6e9), "warning", "NCCL seems not to use MPI's network"),
-        (Link("b", 20e9, 2e9, "Slingshot"), "warning", "b has Slingshot, but NCCL loaded no plug-in"),
-        (Link("b", 1e9, 1e9, "EFA"), "warning", "aws-ofi-nccl"),
-        (Link("b", 20e9, 20e9, "EFA", has_plugin=True), "ok", "NCCL 20.00 GB/s"),
+        (NodeRates("b", 2.1e9), "ok", "2.10 GB/s between nodes at the slowest (b)"),
+        (NodeRates("b", 1.2e9), "warning", "the MPI that the site built"),
+        (NodeRates("b", 20e9, 7e9), "ok", "NCCL 7.00 GB/s (b)"),
+        (NodeRates("b", 20e9, 6e9), "warning", "NCCL seems not to use MPI's network"),
+        (NodeRates("b", 20e9, 2e9, "Slingshot"), "warning", "b has Slingshot, but NCCL loaded no plug-in"),
+        (NodeRates("b", 1e9, 1e9, "EFA"), "warning", "aws-ofi-nccl"),
+        (NodeRates("b", 20e9, 20e9, "EFA", has_plugin=True), "ok", "NCCL 20.00 GB/s"),
     ],
 )
 def test_a_slow_network_is_warned_of_with_its_cause(link, level, said):
-    [found] = network.judge([Link("a", 24e9, link.nccl and 24e9), link])
+    [found] = network.judge([NodeRates("a", 24e9, link.nccl and 24e9), link])
     assert found.level == level and said in f"{found.text} {found.remedy}"
 
 
@@ -108,7 +108,7 @@ def test_a_loaded_plugin_is_seen(tmp_path):
 
 def measure_with_a_second_a_swap(world, ranks_per_node):
     with mock.patch.object(network, "time", perf_counter=iter(range(100)).__next__):
-        return network.measure(world, world.rank % ranks_per_node == 0, None)
+        return network.measure_links(world, world.rank % ranks_per_node == 0, None)
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (4, 2), (3, 3)])

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hpcopt.bench.catalogue import UNITS
-from hpcopt.bench.options import SIZES, Sizes
+from hpcopt.bench.options import SIZES, BenchSizes
 from hpcopt.cli.main import main
 from hpcopt.store.bench_file import read_benchmark
 
@@ -26,5 +26,5 @@ def test_every_answer_is_right(tmp_path, tests, gpus, transport):
 
 
 if __name__ == "__main__":
-    SIZES["cuda"] = Sizes(64, 4 << 20, 32, seq_len=8, hidden=64, heads=4, layers=2, vocab=64)
+    SIZES["cuda"] = BenchSizes(64, 4 << 20, 32, seq_len=8, hidden=64, heads=4, layers=2, vocab=64)
     sys.exit(main(["bench", *sys.argv[1:]]))

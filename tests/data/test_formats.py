@@ -70,7 +70,7 @@ pairs = st.builds(lambda prompt, completion: {"prompt": prompt, "completion": co
 )
 def test_any_rows_survive_any_format_encoding_and_read_size(rows, name, encoding, newline, packed, block):
     content = WRITERS[name](rows).replace("\n", newline).encode(encoding)
-    with patch.object(json_rows, "BLOCK", block):
+    with patch.object(json_rows, "READ_CHARACTERS", block):
         found = rows_of(gzip.compress(content), name + ".gz") if packed else rows_of(content, name)
     assert found == expected(rows)
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer import Tokenizer
-from hpcopt.inference.loaded import load, open_on_ranks
+from hpcopt.inference.loaded import load_runner, open_on_ranks
 from hpcopt.inference.sampling import Sampling, as_text
 from tests.data.helpers import BYTES, model_folder, seeded, vocabulary
 from tests.support.launch import hpcopt
@@ -127,7 +127,7 @@ def test_new_data_gets_the_runs_columns_and_template_where_they_apply(chatting, 
 def _buffers(world, name):
     with (
         open_on_ranks(name, None, world) as model,
-        load(model, Settings.of(seq_len=8, **ON_CPU), world, print) as on,
+        load_runner(model, Settings.of(seq_len=8, **ON_CPU), world, print) as on,
     ):
         return Counter(buffer.category for buffer in on.memory.buffers.values()), on.memory.arrays[
             "trained"

@@ -14,7 +14,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
-from hpcopt.inference.loaded import load, open_on_ranks
+from hpcopt.inference.loaded import load_runner, open_on_ranks
 from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Span, box_slices
 from hpcopt.layout.tensors import Tuning
@@ -40,7 +40,7 @@ def shared(cluster, tmp_path_factory):
 def _widened(world, name):
     settings = Settings.of(seq_len=8, tp=world.size, tp_uneven=True, **ON_CPU)
     boxes = []
-    with open_on_ranks(name, None, world) as model, load(model, settings, world, print) as loaded:
+    with open_on_ranks(name, None, world) as model, load_runner(model, settings, world, print) as loaded:
         for layer in loaded.part.table.layers.values():
             with loaded.weights.open(layer, None) as unit:
                 for key in (key for key, block in layer.blocks.items() if block.role == "nf4"):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpcopt.config.settings import Settings
-from hpcopt.inference.loaded import load, open_on_ranks
+from hpcopt.inference.loaded import load_runner, open_on_ranks
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.model.micro_batch import BatchLoader
 from hpcopt.model.stage import Stage
@@ -20,7 +20,7 @@ def _seen_by_objective(world, name):
         seen.extend(found.forward(rows)[0].copy() for rows in found.chunks * 2)
 
     settings = Settings.of(seq_len=len(ids), **ON_CPU)
-    with open_on_ranks(name, None, world) as model, load(model, settings, world, print) as loaded:
+    with open_on_ranks(name, None, world) as model, load_runner(model, settings, world, print) as loaded:
         part, backend, arrays = loaded.part, loaded.backend, loaded.memory.arrays
         stage = Stage(part, backend, loaded.transports.tp, loaded.weights, arrays, objective)
         sequence = TokenSequence(ids, ids, np.array([0, len(ids)], np.int32))

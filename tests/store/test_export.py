@@ -20,7 +20,7 @@ from hpcopt.layout.buffers import BF16, FP16, FP32
 from hpcopt.model.nf4 import quantise
 from hpcopt.store.checkpoint import Checkpoint
 from hpcopt.store.hf.export import export
-from hpcopt.store.hf.safetensors_file import Entry, into_shards
+from hpcopt.store.hf.safetensors_file import TensorInfo, into_shards
 from hpcopt.store.trained_model import open_model
 from tests.data.helpers import seeded
 from tests.support.launch import python
@@ -97,7 +97,7 @@ def test_shards_written_in_small_pieces_hold_what_their_index_says(shared, tmp_p
 @seeded(100)
 @given(st.lists(st.integers(1, 50), max_size=12), st.integers(1, 400))
 def test_shards_keep_the_order_and_pass_the_limit_only_for_a_single_tensor(sizes, most):
-    entries = [Entry(str(number), (size,), FP32) for number, size in enumerate(sizes)]
+    entries = [TensorInfo(str(number), (size,), FP32) for number, size in enumerate(sizes)]
     shards = into_shards(entries, most)
     assert [entry for shard in shards for entry in shard] == entries
     assert all(len(shard) == 1 or 0 < sum(entry.nbytes for entry in shard) <= most for shard in shards)

@@ -21,13 +21,13 @@ from hpcopt.layout.buffers import FP32, PRECISIONS, DType, format_bytes
 from hpcopt.layout.tensors import Tensor
 from hpcopt.store.hf import peft_adapter
 from hpcopt.store.hf.merged import bands
-from hpcopt.store.hf.safetensors_file import TYPES, Entry, into_shards, read_header, write_file
+from hpcopt.store.hf.safetensors_file import DTYPES, TensorInfo, into_shards, read_header, write_file
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
 from hpcopt.store.trained_model import TrainedModel
 from hpcopt.system.paths import user_path
 
 SHARD_BYTES = 5 * 10**9
-Progress = Callable[[int, int], None]
+_Progress = Callable[[int, int], None]
 
 
 @dataclass
@@ -47,7 +47,7 @@ def export(
     merge: bool = False,
     dtype: str = "auto",
     shard_bytes: int = SHARD_BYTES,
-    progress: Progress = lambda done, total: None,
+    progress: _Progress = lambda done, total: None,
 ) -> Exported:
     """`target` appears whole or not at all, and only where nothing was."""
     result, target = Exported(adapter=model.has_adapters and not merge), user_path(target).resolve()
@@ -111,7 +111,7 @@ def _holds_exactly(dtype: DType, source: Source, tensors: Mapping[str, Tensor]) 
 
 
 class _Writer:
-    def __init__(self, model: TrainedModel, result: Exported, shard_bytes: int, progress: Progress) -> None:
+    def __init__(self, model: TrainedModel, result: Exported, shard_bytes: int, progress: _Progress) -> None:
         self._model, self._result, self._shard_bytes, self._progress = model, result, shard_bytes, progress
         self._done = 0
 
@@ -125,17 +125,17 @@ class _Writer:
         elif not model.checkpoint or base != model.checkpoint.settings.model:
             model.check_base()
         tensors = {peft_adapter.PREFIX + name: t for name, t in model.table.tensors.items() if t.is_adapter}
-        entries = [Entry(name, tensor.shape, dtype) for name, tensor in tensors.items()]
+        entries = [TensorInfo(name, tensor.shape, dtype) for name, tensor in tensors.items()]
         notes = peft_adapter.Notes(model.settings.method, model.precision, model.base_fingerprint)
         self._weights(folder, {peft_adapter.WEIGHTS: entries}, model.trained, tensors, notes.metadata())
         config = peft_adapter.adapter_config(model.settings, base, model.base_revision)
-        _write_json(folder / peft_adapter.CONFIG, config)
+        _write_json(folder / peft_adapter.ADAPTER_CONFIG, config)
         self._tokenizer(folder)
 
     def whole_model(self, folder: Path, source: Source, dtype: DType | None) -> None:
         tensors = {name: t for name, t in self._model.table.tensors.items() if not t.is_adapter}
         dtypes = dict.fromkeys(tensors, dtype) if dtype is not None else self._lossless(source, tensors)
-        entries = [Entry(name, tensor.shape, dtypes[name]) for name, tensor in tensors.items()]
+        entries = [TensorInfo(name, tensor.shape, dtypes[name]) for name, tensor in tensors.items()]
         shards = into_shards(entries, self._shard_bytes)
         files = {f"model-{n:05d}-of-{len(shards):05d}.safetensors": s for n, s in enumerate(shards, 1)}
         self._weights(folder, files if len(files) > 1 else {SINGLE_FILE: entries}, source, tensors, {})
@@ -152,7 +152,7 @@ class _Writer:
         """The types that the model came in, where they hold every value; else fp32."""
         if files := self._model.weight_files:
             stored = {name: kind for path in files for name, kind in read_header(path)[0].items()}
-            return {name: TYPES[stored[name]] for name in tensors}
+            return {name: DTYPES[stored[name]] for name in tensors}
         named = self._model.config.get("dtype") or self._model.config.get("torch_dtype")
         dtype = next((dtype for dtype in PRECISIONS.values() if dtype.name == named), FP32)
         return dict.fromkeys(tensors, dtype if _holds_exactly(dtype, source, tensors) else FP32)
@@ -171,7 +171,7 @@ class _Writer:
     def _weights(
         self,
         folder: Path,
-        files: Mapping[str, list[Entry]],
+        files: Mapping[str, list[TensorInfo]],
         source: Source,
         tensors: Mapping[str, Tensor],
         metadata: Mapping[str, str],

@@ -17,7 +17,7 @@ from hpcopt.layout.tensors import TensorTable
 from hpcopt.store.hf.safetensors_file import read_header
 from hpcopt.store.hf.weights import SafetensorsWeights
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 OWN_BASE = "base"
 """The subfolder for a base that was made from a seed, and so exists nowhere else."""
 PREFIX = "base_model.model."
@@ -63,7 +63,7 @@ class PeftAdapter:
     """Anybody's adapter, if it is plain LoRA of one rank on the same projections of every layer."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._config = folder, read_json_file(folder / CONFIG)
+        self._folder, self._config = folder, read_json_file(folder / ADAPTER_CONFIG)
         if not (folder / WEIGHTS).is_file():
             raise InputError(f"{folder} has no {WEIGHTS}. Copy it there, or save the adapter again.")
         self._check_plain()
@@ -117,7 +117,7 @@ class PeftAdapter:
             return str(self._folder / OWN_BASE)
         name = self._config.get("base_model_name_or_path")
         if not name or not isinstance(name, str):
-            raise InputError(f"{self._folder / CONFIG} names no base model. Name it with --base.")
+            raise InputError(f"{self._folder / ADAPTER_CONFIG} names no base model. Name it with --base.")
         return name
 
     @property

@@ -15,12 +15,12 @@ from safetensors import SafetensorError, safe_open
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import BF16, FP16, FP32, DType
 
-TYPES = {"F32": FP32, "BF16": BF16, "F16": FP16}
-_TYPE_NAMES = {dtype: name for name, dtype in TYPES.items()}
+DTYPES = {"F32": FP32, "BF16": BF16, "F16": FP16}
+_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     name: str
     shape: tuple[int, ...]
     dtype: DType
@@ -46,7 +46,7 @@ def read_header(path: Path) -> tuple[dict[str, str], dict[str, str]]:
         return {name: file.get_slice(name).get_dtype() for name in names}, file.metadata() or {}
 
 
-def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:
+def _header(entries: Sequence[TensorInfo], metadata: Mapping[str, str]) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for entry in entries:
@@ -63,8 +63,8 @@ def _header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> bytes:
 
 def write_file(
     path: Path,
-    entries: Sequence[Entry],
-    pieces: Callable[[Entry], Iterable[NDArray[Any]]],
+    entries: Sequence[TensorInfo],
+    pieces: Callable[[TensorInfo], Iterable[NDArray[Any]]],
     metadata: Mapping[str, str],
 ) -> None:
     """`pieces` gives a tensor's values in order, in its type."""
@@ -79,9 +79,9 @@ def write_file(
             assert written == entry.nbytes, f"{entry.name} got {written} of {entry.nbytes} bytes"
 
 
-def into_shards(entries: Iterable[Entry], most: int) -> list[list[Entry]]:
+def into_shards(entries: Iterable[TensorInfo], most: int) -> list[list[TensorInfo]]:
     """In order. A tensor of more than `most` bytes gets a shard to itself."""
-    shards: list[list[Entry]] = []
+    shards: list[list[TensorInfo]] = []
     room = 0
     for entry in entries:
         if entry.nbytes > room:

@@ -13,7 +13,7 @@ from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Box, Span, box_slices
 from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.model.random_weights import RandomWeights
-from hpcopt.store.hf.safetensors_file import TYPES, opened
+from hpcopt.store.hf.safetensors_file import DTYPES, opened
 from hpcopt.store.hf.source import ModelSource
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -77,7 +77,7 @@ def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: 
             f"{path} holds {name}, which the model in its config.json does not have.",
             "Use a dense, unquantised language model, with the config.json that belongs to it.",
         )
-    if stored.get_dtype() not in TYPES:
+    if stored.get_dtype() not in DTYPES:
         raise InputError(
             f"{path} holds {name} as {stored.get_dtype()}.", "Use weights in fp32, bf16 or fp16."
         )
