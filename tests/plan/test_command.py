@@ -237,3 +237,25 @@ def test_a_runs_own_plan_is_not_replaced(capsys, tmp_path):
 def test_a_card_without_bf16_is_advised_fp16(capsys):
     plan = plan_json(capsys, "--model", "smollm2-135m", "--gpu", "V100", "--precision", "bf16")
     assert any("bf16 leaves the tensor cores idle; --precision fp16" in line for line in plan["advice"])
+
+
+@pytest.mark.parametrize(
+    ("words", "kept", "advised"),
+    [
+        ("--max-steps 1000 --save-every 50", 20, True),
+        ("--max-steps 1000 --save-every 300", 4, False),
+        ("--max-steps 1000 --save-every 50 --keep-checkpoints 15", 15, False),
+        ("--max-steps 1000 --save-every 0", 0, False),
+        ("--save-every 1", None, False),
+    ],
+)
+def test_the_checkpoints_of_a_run_are_added_up(capsys, words, kept, advised):
+    words = [*EIGHT_B, "--gpu", "H100", "--ranks", "8", *words.split()]
+    plan = plan_json(capsys, *words)
+    assert plan["kept_checkpoints"] == kept
+    # Weights and two moments in fp32.
+    assert plan["kept_checkpoint_bytes"] == (kept and pytest.approx(kept * 12 * plan["parameters"], rel=1e-3))
+    assert any("--keep-checkpoints" in line for line in plan["advice"]) == advised
+    if advised:
+        main(["plan", *words])
+        assert "The run keeps 20 checkpoints: 1.8 TiB" in capsys.readouterr().out
