@@ -1,27 +1,46 @@
 """The least that a layout's first rank declares, in parts that many layouts have in common."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from hpcopt.engine.declare import declare
-from hpcopt.layout.buffers import FP32, Category, arrange
+from hpcopt.engine.declare import declare, state_specs
+from hpcopt.layout.buffers import FP32, Category, Place, arrange
 from hpcopt.layout.grid import Position, stage_layers
 from hpcopt.layout.job import Job, Part
+from hpcopt.layout.sharding import tensor_table
+from hpcopt.layout.spans import share
 from hpcopt.layout.spec import ModelSpec
+from hpcopt.layout.tensors import ROLES, Role, Tuning
 
 
-def layer_bytes(job: Job, offload: str) -> float:
+@lru_cache(maxsize=256)
+def _smallest_layer(spec: ModelSpec, tuning: Tuning, tp: int) -> dict[Role, int]:
+    tables = [tensor_table(replace(spec, stack=(kind,)), tuning, tp) for kind in spec.kinds]
+    return {role: min(table.layers[0].pattern.sizes[role] for table in tables) for role in ROLES}
+
+
+def layer_state(job: Job) -> Counter[Place]:
+    """The bytes of state for each layer that the first shard holds, at the least."""
+    sizes, state = _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp), Counter[Place]()
+    for spec in state_specs(job):
+        state[spec.place] += sizes[spec.role] // (job.grid.dp if spec.sharded else 1) * spec.dtype.itemsize
+    return state
+
+
+@lru_cache(maxsize=1024)
+def stages_on_node(spec: ModelSpec, tp: int, pp: int, ranks: int) -> tuple[list[int], list[int]]:
+    """For each stage, its ranks among the job's first `ranks`, and the layers that these hold together."""
+    held = [tp * share(ranks // tp, pp, stage).size for stage in range(pp)]
+    return held, [count * span.size for count, span in zip(held, stage_layers(spec, pp), strict=True)]
+
+
+def layer_bytes(job: Job, offload: str) -> int:
     """Less than `weight_bytes`, but it needs no table of tensors, which is slow to build for a long stage."""
-    method = job.settings.method
-    width = (0.5 if method == "qlora" else job.dtype.itemsize) + FP32.itemsize * (method == "full")
-    layers = 2 if offload == "params" else stage_layers(job.spec, job.grid.pp)[0].size
-    return layers * _smallest_layer(job.spec) * width / job.grid.tp
-
-
-@lru_cache(maxsize=8)
-def _smallest_layer(spec: ModelSpec) -> int:
-    return min(replace(spec, stack=(kind,)).stack_parameters for kind in spec.kinds)
+    sizes, item = _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp), job.dtype.itemsize
+    layers = min(stage_layers(job.spec, job.grid.pp)[0].size, 2 if offload == "params" else job.spec.layers)
+    return layers * ((item + FP32.itemsize) * sizes["trained"] + item * sizes["frozen"] + sizes["nf4"])
 
 
 def weight_bytes(job: Job, offload: str) -> int:

@@ -11,6 +11,7 @@ from hpcopt.layout.buffers import ALIGNMENT, FP32, Buffer, Place, arrange, forma
 from hpcopt.layout.grid import Position
 from hpcopt.layout.job import Job, Part
 from hpcopt.plan.hardware import Hardware, Node
+from hpcopt.plan.lower_bounds import layer_state, stages_on_node
 
 MIB = 2**20
 
@@ -118,8 +119,7 @@ class Demand:
 NO_DEMAND = Demand("host memory", 0, 0)
 
 
-def node_total(sizes: Sequence[int], first: int, ranks: int) -> int:
-    """`sizes` has one for each rank of a replica, and the node begins with that replica's rank `first`."""
+def _node_total(sizes: Sequence[int], first: int, ranks: int) -> int:
     replicas, rest = divmod(ranks, len(sizes))
     return replicas * sum(sizes) + sum(sizes[(first + rank) % len(sizes)] for rank in range(rest))
 
@@ -129,8 +129,8 @@ def node_needs(replica: Sequence[Footprint], hardware: Hardware) -> list[tuple[N
     host, files = [rank.host_bytes for rank in replica], [rank.file_bytes for rank in replica]
     needs = []
     for first, node in hardware.placements(len(replica)):
-        on_disk = node_total(files, first, node.ranks)
-        needs.append((node, node_total(host, first, node.ranks) + on_disk * node.disk_is_memory, on_disk))
+        on_disk = _node_total(files, first, node.ranks)
+        needs.append((node, _node_total(host, first, node.ranks) + on_disk * node.disk_is_memory, on_disk))
     return needs
 
 
@@ -161,17 +161,34 @@ def like_first_shards(job: Job) -> list[Footprint]:
     return [rank for rank in firsts for _ in range(job.grid.tp)]
 
 
+def _first_node_utilization(hardware: Hardware, host: float, disk: float) -> float:
+    node = hardware.nodes[0]
+    return max(
+        (host + disk * node.disk_is_memory) / (node.host_bytes or inf), disk / (node.disk_bytes or inf)
+    )
+
+
 def utilization(job: Job, hardware: Hardware, give_up: float = inf) -> float:
-    """Of the scarcest resource. A result over `give_up` may be too low, since the search needs no more."""
-    stages: dict[int, Footprint] = {}
+    """Of the scarcest resource. A result over `give_up` may be too low, since the search needs no more.
+
+    The first node's needs start as a lower bound, which each stage that is declared raises.
+    """
+    grid, node, stages = job.grid, hardware.nodes[0], dict[int, Footprint]()
+    state, runtime = layer_state(job), _HOST_BESIDE_GPU if hardware.device == "cuda" else _CPU_RUNTIME
+    in_host = state["host"] + state["device"] * (hardware.device == "cpu")
+    ranks, layers = stages_on_node(job.spec, grid.tp, grid.pp, node.ranks)
+    host, disk = node.ranks * runtime + sum(layers) * in_host, sum(layers) * state["file"]
+    if (used := _first_node_utilization(hardware, host, disk)) > give_up:
+        return used
     # The ends are the likeliest to be full. No shard has more heads, features or tokens than the first.
-    for stage in dict.fromkeys([0, job.grid.pp - 1, *range(job.grid.pp)]):
-        stages[stage] = Footprint.of(Part(job, Position(0, stage, 0)))
-        if (used := _own_demand(stages[stage], hardware).utilization) > give_up:
+    for stage in dict.fromkeys([0, grid.pp - 1, *range(grid.pp)]):
+        rank = stages[stage] = Footprint.of(Part(job, Position(0, stage, 0)))
+        host += ranks[stage] * (rank.host_bytes - runtime) - layers[stage] * in_host
+        disk += ranks[stage] * rank.file_bytes - layers[stage] * state["file"]
+        used = max(_own_demand(rank, hardware).utilization, _first_node_utilization(hardware, host, disk))
+        if used > give_up:
             return used
-    return tightest(
-        [stages[rank // job.grid.tp] for rank in range(job.grid.tp * job.grid.pp)], hardware
-    ).utilization
+    return tightest([stages[rank // grid.tp] for rank in range(grid.tp * grid.pp)], hardware).utilization
 
 
 def _fullest(job: Job) -> Footprint:

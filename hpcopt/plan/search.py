@@ -13,12 +13,12 @@ from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, SWITCHES, Settings
 from hpcopt.engine.sizing import make_job
 from hpcopt.errors import InputError
-from hpcopt.layout.grid import Position, tp_sizes
-from hpcopt.layout.job import Job, Part
+from hpcopt.layout.grid import tp_sizes
+from hpcopt.layout.job import Job
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.hardware import Hardware
 from hpcopt.plan.lower_bounds import layer_bytes, weight_bytes, working_bytes
-from hpcopt.plan.memory import Footprint, gpu_runtime, utilization
+from hpcopt.plan.memory import gpu_runtime, utilization
 from hpcopt.plan.rates import ASSUMED, DATASHEET, Rates
 from hpcopt.plan.timing import StepTime, TimeModel
 from hpcopt.strategy.choice import strategy_of
@@ -153,7 +153,7 @@ class _OnGrid:
         return limit * host / grid.tp + 1 if host and hardware.device == "cpu" else inf
 
     def _fits(self, job: Job) -> bool:
-        return _utilization(job, self._question.hardware, self._question.limit) <= self._question.limit
+        return utilization(job, self._question.hardware, self._question.limit) <= self._question.limit
 
     def may_fit(self) -> bool:
         return any(self.leanest(self._question.limit))
@@ -175,16 +175,6 @@ class _OnGrid:
                 if len(found) == count:
                     break
         return list(found.values())
-
-
-def _utilization(job: Job, hardware: Hardware, give_up: float) -> float:
-    """As `utilization`, but a full first node spares the look at every stage."""
-    node, grid = hardware.nodes[0], job.grid
-    if node.host_bytes and node.ranks < grid.tp * grid.pp:
-        stages = (Footprint.of(Part(job, Position(0, stage, 0))) for stage in range(node.ranks // grid.tp))
-        if (used := grid.tp * sum(stage.host_bytes for stage in stages) / node.host_bytes) > give_up:
-            return used
-    return utilization(job, hardware, give_up)
 
 
 def _allowed(job: Job) -> bool:
@@ -248,6 +238,6 @@ def closest_layout(question: Question) -> Job:
         guess = max(reversed(grids), key=lambda grid: grid.sizes).guess()
         least = nextafter(utilization(guess, question.hardware), inf) if _allowed(guess) else inf
     for job in (job for grid in grids for job in grid.leanest(least)):
-        if (used := _utilization(job, question.hardware, least)) < least and _allowed(job):
+        if (used := utilization(job, question.hardware, least)) < least and _allowed(job):
             least, closest = used, job
     return closest
