@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from hpcopt.backend.ops import Array
 from hpcopt.backend.reference.common import store
 from hpcopt.errors import InputError
-from hpcopt.layout.buffers import FP32, FP64, PRECISIONS
+from hpcopt.layout.buffers import FP32, FP64, PRECISIONS, DType
 from hpcopt.layout.spans import Span
 
 _FLOATS = (FP64, *PRECISIONS.values())
@@ -37,6 +38,16 @@ def _extent(array: Array) -> Span:
     return Span(start + back, start + ahead + array.dtype.itemsize)
 
 
+@dataclass(frozen=True)
+class FlatSpec:
+    """What all of a replica's flat arrays are like."""
+
+    size: int
+    dtype: DType
+    xp: ModuleType = np
+    gpu: int | None = None
+
+
 class Parameters:
     def __init__(self, arrays: Sequence[Array]) -> None:
         self.arrays = arrays
@@ -48,10 +59,10 @@ class Parameters:
         self._check_apart()
         edges = list(accumulate((array.size for array in arrays), initial=0))
         self.spans = [Span(*ends) for ends in pairwise(edges)]
-        self.size = edges[-1]
-        if not self.size:
+        if not edges[-1]:
             raise InputError("The parameters hold no value. Give the arrays that are to be trained.")
-        self.dtype = FP64 if any(array.dtype == FP64 for array in arrays) else FP32
+        dtype = FP64 if any(array.dtype == FP64 for array in arrays) else FP32
+        self.spec = FlatSpec(edges[-1], dtype, self.xp, None if self.xp is np else arrays[0].device.id)
 
     def _check(self, array: Any, name: str) -> None:
         if _library(array) is not self.xp:

@@ -1,7 +1,8 @@
 """The trainer's settings as keyword arguments, held to the same rules."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -11,6 +12,7 @@ from hpcopt.config.option import Layered, Origin
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.errors import InputError
+from hpcopt.strategy.choice import strategy_of
 
 OF_A_GROUP = frozenset(
     {
@@ -35,13 +37,21 @@ def without_flags(message: str) -> str:
     return re.sub(r"--([a-z\d-]+)", lambda match: match[1].replace("-", "_"), message)
 
 
+@contextmanager
+def naming_keywords() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(without_flags(error.cause), without_flags(error.remedy)) from None
+
+
 def _typed(name: str, value: Any) -> Any:
     kind, is_bool = _KINDS[name], isinstance(value, bool | np.bool_)
     if get_origin(kind) is Literal:
         if isinstance(value, str) and value in get_args(kind):
             return value
         raise InputError(f"{name} is {value!r}. Give one of {', '.join(map(repr, get_args(kind)))}.")
-    if name == "mixing_ratio":
+    if name in ("mixing_ratio", "sync_group"):
         return None if value is None else str(value)
     accepted, wanted = {
         bool: (is_bool, "True or False"),
@@ -66,11 +76,14 @@ def changed(settings: Settings, changes: Mapping[str, Any], allowed: Collection[
             raise InputError(f"{name!r} cannot be set here. Use some of {', '.join(sorted(allowed))}.")
     values = {name: _typed(name, value) for name, value in changes.items()}
     settings = restored(settings, {}).layered(Origin.FLAG, values)
-    try:
+    with naming_keywords():
         check_settings(settings)
-    except InputError as error:
-        raise InputError(without_flags(error.cause), without_flags(error.remedy)) from None
     return settings
+
+
+def fixed_names(*settings: Settings) -> set[str]:
+    """What cannot change from one of these to another."""
+    return {"optimizer"}.union(*(strategy_of(each).fixed(each) for each in settings))
 
 
 def as_keywords(settings: Layered, names: Collection[str]) -> dict[str, Any]:

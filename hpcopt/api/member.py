@@ -1,14 +1,14 @@
 """Sets one rank up as a whole replica, the way that the engine does for the trainer."""
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-import numpy as np
-
-from hpcopt.api.arrays import Parameters
-from hpcopt.api.keywords import without_flags
+from hpcopt.api.arrays import FlatSpec
+from hpcopt.api.keywords import naming_keywords
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cpu.backend import CpuBackend
-from hpcopt.backend.flat import ResidentFlat
+from hpcopt.backend.flat import Flat, PartialFlat, ResidentFlat
 from hpcopt.backend.ops import Array
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.comm.group import Group
@@ -16,24 +16,23 @@ from hpcopt.comm.mpi_transport import STAGING_SLOTS, MpiTransport
 from hpcopt.comm.route import Gpu, Route, choose_route
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
-from hpcopt.errors import InputError
-from hpcopt.layout.buffers import DType
-from hpcopt.layout.spans import Span, chunk_elements, cut
-from hpcopt.optim.local import Trained, moment_names
-from hpcopt.strategy.base import Member
+from hpcopt.layout.buffers import FP32, DType
+from hpcopt.layout.spans import Packing, Span, chunk_elements, cut, even_chunk, shares
+from hpcopt.optim.local import Trained
 from hpcopt.strategy.choice import strategy_of
+from hpcopt.strategy.member import Member
 
 WEIGHTS, GRADIENTS = "weights", "gradients"
 
 
-def _backend(parameters: Parameters) -> Backend:
+def _backend(spec: FlatSpec) -> Backend:
     backend: Backend = CpuBackend()
-    if parameters.xp is not np:
+    if spec.gpu is not None:
         from hpcopt.backend.cuda.backend import CudaBackend
 
-        backend = CudaBackend(parameters.arrays[0].device.id)
+        backend = CudaBackend(spec.gpu)
     # The only operations that take fp64 too, and that need no compiler.
-    backend.ops = ReferenceOps(parameters.xp)
+    backend.ops = ReferenceOps(spec.xp)
     return backend
 
 
@@ -43,10 +42,8 @@ def _route(backend: Any, settings: Settings, ranks: Group) -> Route:
         from hpcopt.backend.cuda.nccl import nccl_problem
 
         gpu = Gpu(backend.uuid, nccl_problem)
-    try:
+    with naming_keywords():
         return choose_route(settings.transport, ranks, gpu)
-    except InputError as error:
-        raise InputError(without_flags(error.cause), without_flags(error.remedy)) from None
 
 
 def _transport(backend: Any, world: Group, over_nccl: bool, chunk_bytes: int) -> Transport:
@@ -61,37 +58,52 @@ def _transport(backend: Any, world: Group, over_nccl: bool, chunk_bytes: int) ->
     return MpiTransport(world, backend, lambda out, x: backend.ops.combine(out, 1.0, x), None, staging)
 
 
-def make_member(parameters: Parameters, settings: Settings, caller: Group) -> Member:
-    """Collective. It works on a duplicate of `caller`, and its `arrays` also hold every flat, by name."""
-    backend, size, dtype = _backend(parameters), parameters.size, parameters.dtype
-    chunk, kind = min(chunk_elements(), size), strategy_of(settings)
-    over_nccl = _route(backend, settings, caller).kind == "nccl" and not kind.one_sided
+def make_member(spec: FlatSpec, settings: Settings, caller: Group, local_flats: Sequence[str]) -> Member:
+    """Collective. It works on a duplicate of `caller`, and its `arrays` also hold every flat, by name.
+
+    `local_flats` names what the local update needs: `GRADIENTS`, and its moments.
+    """
+    backend, size, dtype = _backend(spec), spec.size, spec.dtype
+    chunk, kind, group_size = min(chunk_elements(), size), strategy_of(settings), settings.group_size
+    over_nccl = _route(backend, settings, caller).kind == "nccl"
     world = Group(caller.comm.Dup())
-    transport = _transport(backend, world, over_nccl, chunk * dtype.itemsize)
+    number, place = divmod(world.rank, group_size)
+    replica, peers = world.split(number), world.split(place)
+    transport = _transport(backend, peers, over_nccl and not kind.over_mpi(settings), chunk * dtype.itemsize)
+    group = _transport(
+        backend, replica, over_nccl and group_size > 1, chunk * dtype.itemsize * (group_size > 1)
+    )
 
-    def zeros(count: int, kind: DType = dtype, host: bool = False) -> Array:
-        return (backend.allocate_host if host else backend.allocate)(count * kind.itemsize).view(kind)
+    def zeros(*shape: int, kind: DType = dtype, host: bool = False) -> Array:
+        memory = (backend.allocate_host if host else backend.allocate)(prod(shape) * kind.itemsize)
+        return memory.view(kind).reshape(shape)
 
-    # Either momentum may be switched on later.
-    widest = settings.restating(momentum=0.5, outer_momentum=0.5, device=backend.name)
-    moments, kept = moment_names(widest), (spec.name for spec in kind.state(widest) if spec.place != "mpi")
-    arrays = {name: zeros(size) for name in (WEIGHTS, GRADIENTS, *moments, *kept)}
-    flats = {name: ResidentFlat(array) for name, array in arrays.items()}
-    for buffer in kind.buffers(widest, size, chunk, world.size):
+    buckets = list(cut([Span(0, size)], even_chunk(size, chunk, group_size)))
+    held, largest = shares(buckets, group_size, place), Packing(shares(buckets, group_size, 0)).size
+    # The outer momentum may be switched on later.
+    widest = settings.restating(outer_momentum=0.5, device=backend.name)
+    arrays = {name: zeros(size) for name in (WEIGHTS, *local_flats)}
+    flats: dict[str, Flat] = {name: ResidentFlat(array) for name, array in arrays.items()}
+    for name in (state.name for state in kind.state(widest) if state.place != "mpi"):
+        arrays[name] = zeros(largest)
+        flats[name] = PartialFlat(ResidentFlat(arrays[name]), held)
+    for buffer in kind.buffers(widest, largest, min(chunk, largest), peers.size):
         if buffer.place != "mpi":
-            wide = np.promote_types(buffer.dtype, dtype)
-            arrays[buffer.name] = zeros(buffer.shape[0], wide, host=buffer.place == "host")
-    buckets = list(cut([Span(0, size)], chunk))
+            wide = dtype if buffer.dtype == FP32 else buffer.dtype
+            arrays[buffer.name] = zeros(*buffer.shape, kind=wide, host=buffer.place == "host")
+    gradients = flats.get(GRADIENTS, ResidentFlat(zeros(0)))
+    moments = {name: flats[name] for name in local_flats if name != GRADIENTS}
     return Member(
         settings=settings,
         backend=backend,
         world=world,
-        replica=world.split(world.rank),
-        peers=world,
+        replica=replica,
+        peers=peers,
         transport=transport,
-        state=Trained(flats[WEIGHTS], None, flats[GRADIENTS], {name: flats[name] for name in moments}),
-        buckets=buckets,
-        owned=buckets,
+        group=group,
+        state=Trained(flats[WEIGHTS], None, gradients, moments),
+        all_buckets=buckets,
+        all_owned=buckets,
         share_copies=lambda flat: None,
         flats=flats,
         arrays=arrays,

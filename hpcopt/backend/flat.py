@@ -1,13 +1,11 @@
 """State as one flat range for each role, opened a bounded piece at a time wherever it lives."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import accumulate
 from typing import Literal, Protocol
 
 from hpcopt.backend.ops import Array
-from hpcopt.layout.spans import Span
+from hpcopt.layout.spans import Packing, Span
 
 Access = Literal["read", "write", "update"]
 """`write` promises to overwrite the whole piece."""
@@ -30,15 +28,7 @@ class PartialFlat:
     """Holds only some spans of the state, back to back. A piece must lie within one of them."""
 
     def __init__(self, packed: Flat, held: Sequence[Span]) -> None:
-        self._packed = packed
-        self._starts = [span.start for span in held]
-        self._offsets = list(accumulate((span.size for span in held), initial=0))
-
-    def _locate(self, span: Span) -> Span:
-        index = bisect_right(self._starts, span.start) - 1
-        located = span.shifted(self._offsets[index] - self._starts[index])
-        assert index >= 0 and located.stop <= self._offsets[index + 1]
-        return located
+        self._packed, self._locate = packed, Packing(held).locate
 
     def open(self, span: Span, access: Access, then: Span | None = None) -> AbstractContextManager[Array]:
         return self._packed.open(self._locate(span), access, then and self._locate(then))

@@ -111,7 +111,8 @@ def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> 
     """What would fail in the job's first second fails now, and not after hours in the queue."""
     source = find_model(settings.model)
     # Which device the job finds changes no refusal.
-    make_job(source.spec, settings.restating(device="cpu"), allocation.nodes * allocation.ranks_per_node)
+    node_ranks = allocation.ranks_per_node
+    make_job(source.spec, settings.restating(device="cpu"), allocation.nodes * node_ranks, node_ranks)
     for names in (settings.data, settings.eval_data):
         files = [file for file in find_files(names, Tally())[:1] if not is_hdf5(file)]
         next(iter(ExampleReader(files, Columns(settings), Tally())), None)

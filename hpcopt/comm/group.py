@@ -87,15 +87,33 @@ class Group:
     def max(self, values: Sequence[int]) -> list[int]:
         return list(self._reduce(np.array(values, np.int64), mpi().MAX).tolist())
 
+    def iallreduce(self, values: NDArray[Any]) -> Any:
+        """In place. This and the next two return a request, and their arrays are in use until it completes."""
+        with self.clock:
+            return self.comm.Iallreduce(mpi().IN_PLACE, values)
+
+    def iallgather(self, rows: NDArray[Any]) -> Any:
+        """Each rank has filled in its own row."""
+        with self.clock:
+            return self.comm.Iallgather(mpi().IN_PLACE, rows)
+
+    def ialltoall(self, rows: NDArray[Any], received: NDArray[Any]) -> Any:
+        with self.clock:
+            return self.comm.Ialltoall(rows, received)
+
+    def wait(self, request: Any) -> None:
+        with self.clock:
+            request.Wait()
+
     def _sleep_until_all_arrive(self) -> None:
         # A blocking call would spin, and take cores from a rank that is tokenising or compiling.
         with self.clock.lock:
             request, pause = self.comm.Ibarrier(), 1e-5
-        while not self._is_complete(request):
+        while not self.is_complete(request):
             time.sleep(pause)
             pause = min(1.2 * pause, 5e-3)
 
-    def _is_complete(self, request: Any) -> bool:
+    def is_complete(self, request: Any) -> bool:
         with self.clock.lock:
             return bool(request.Test())
 

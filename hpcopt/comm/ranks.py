@@ -19,9 +19,15 @@ class Ranks:
     replica: Group
     dp: Group
     """The ranks that hold the same shard."""
+    member: Group
+    """All ranks of this rank's sync group, which without --sync-group is its replica."""
+    group: Group
+    """Those of `dp` within the sync group."""
+    peers: Group
+    """Those of `dp` that have the same place in their sync groups."""
 
     @classmethod
-    def arrange(cls, launched: Group, node: Group, grid: Grid) -> "Ranks":
+    def arrange(cls, launched: Group, node: Group, grid: Grid, group_size: int = 1) -> "Ranks":
         with launched.agreed():
             if node.size % grid.tp:
                 raise InputError(
@@ -31,6 +37,7 @@ class Ranks:
         world = launched.split(0, key=node.bcast(launched.rank))
         at = grid.position(world.rank)
         line = at.replica * grid.tp + at.shard
+        shard, (member, place) = at.stage * grid.tp + at.shard, divmod(at.replica, group_size)
         between = 0 if at.stage == grid.pp - 1 else at.stage
         return cls(
             world=world,
@@ -39,7 +46,10 @@ class Ranks:
             pipeline=world.split(line),
             ends=world.split(line * grid.pp + between),
             replica=world.split(at.replica),
-            dp=world.split(at.stage * grid.tp + at.shard),
+            dp=world.split(shard),
+            member=world.split(member),
+            group=world.split(shard * grid.dp + member),
+            peers=world.split(shard * group_size + place),
         )
 
     @property
@@ -48,5 +58,6 @@ class Ranks:
         return self.replica.rank == 0
 
     def free(self) -> None:
-        for group in (self.tp, self.pipeline, self.ends, self.replica, self.dp, self.world):
-            group.free()
+        for group in reversed(vars(self).values()):
+            if isinstance(group, Group):
+                group.free()

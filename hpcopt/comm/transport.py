@@ -6,6 +6,11 @@ from typing import Any, Protocol
 Array = Any
 
 
+def ring_bytes(ranks: int, nbytes: float) -> float:
+    """What each rank sends in an all-reduce of so many bytes."""
+    return 2 * nbytes * (ranks - 1) / ranks
+
+
 class Pending(Protocol):
     def wait(self) -> None:
         """After this, later device work sees what was received and may overwrite what was sent."""

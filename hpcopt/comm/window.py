@@ -21,7 +21,9 @@ class Window:
     """
 
     def __init__(self, world: Group, elements: int, dtype: DType) -> None:
-        self._clock = world.clock
+        self._clock, self._rank = world.clock, world.rank
+        self.moved = 0
+        """The bytes that this rank has read from others and written to them."""
         self._unflushed: set[int] | None = None
         # MPICH misplaces the windows of a node unless their sizes are multiples of 16 bytes.
         nbytes = round_up(elements * dtype.itemsize, 64)
@@ -35,15 +37,23 @@ class Window:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Reads, adds and writes in the block travel side by side, and are complete only at its end."""
-        owners = self._unflushed = set()
+        self.defer()
         yield
-        self._unflushed = None
+        self.flush()
+
+    def defer(self) -> None:
+        """The same, from here to `flush`. Those to this rank's own memory still complete at once."""
+        self._unflushed = self._unflushed or set()
+
+    def flush(self) -> None:
+        owners, self._unflushed = self._unflushed or (), None
         with self._clock:
             for owner in owners:
                 self._window.Flush(owner)
 
-    def _complete(self, owner: int) -> None:
-        if self._unflushed is None:
+    def _complete(self, owner: int, values: NDArray[Any]) -> None:
+        self.moved += values.nbytes * (owner != self._rank)
+        if self._unflushed is None or owner == self._rank:
             self._window.Flush(owner)
         else:
             self._unflushed.add(owner)
@@ -53,12 +63,12 @@ class Window:
             self._window.Get_accumulate(
                 out[:0], out, owner, (start, len(out), mpi().Datatype.fromcode(out.dtype.char)), mpi().NO_OP
             )
-            self._complete(owner)
+            self._complete(owner, out)
 
     def _accumulate(self, owner: int, start: int, values: NDArray[Any], op: Any) -> None:
         with self._clock:
             self._window.Accumulate(values, owner, start, op)
-            self._complete(owner)
+            self._complete(owner, values)
 
     def add(self, owner: int, start: int, values: NDArray[Any]) -> None:
         self._accumulate(owner, start, values, mpi().SUM)

@@ -67,6 +67,6 @@ def with_checkpoint(
         if "none" in (saved.offload, settings.offload if "offload" in settings.given else saved.offload):
             names.remove("offload_dir")
     resumed = settings.layered(Origin.CHECKPOINT, saved.values(names), saved.given)
-    if ranks != saved_replicas * resumed.tp * resumed.pp:
+    if ranks != saved_replicas * resumed.tp * resumed.pp or resumed.sync_group != saved.sync_group:
         return resumed.without(*_names(Resume.BY_REPLICAS) - resumed.given)
     return resumed

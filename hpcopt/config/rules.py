@@ -15,10 +15,20 @@ _CONFLICTS: list[tuple[Callable[[Settings], object], str, str]] = [
         "Drop one of them.",
     ),
     (
-        lambda s: s.zero and s.strategy != "sync",
-        "--zero needs --strategy sync: under the others each replica has optimizer state of its own, "
-        "so there is none to share out.",
+        lambda s: s.zero and s.strategy != "sync" and s.sync_group == "1",
+        "--zero needs --strategy sync or a --sync-group: otherwise each replica has optimizer state of its "
+        "own, so there is none to share out.",
         "Drop --zero, or use --offload optimizer.",
+    ),
+    (
+        lambda s: s.strategy == "easgd" and s.easgd_rule == "mean" and s.sync_group != "1",
+        "--easgd-rule mean needs the whole centre at every step, and a --sync-group shares it out.",
+        "Use --easgd-rule carry.",
+    ),
+    (
+        lambda s: not s.is_open("sync_every") and s.overlap > s.sync_every,
+        "--overlap is longer than --sync-every, so a piece would leave again before it has arrived.",
+        "Lower the first, or raise the second.",
     ),
     (
         lambda s: s.no_bounded_staleness and "max_staleness" in s.given,

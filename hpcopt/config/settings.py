@@ -72,7 +72,13 @@ _ADAPTERS = (Need("--method lora or qlora", lambda s: s.method != "full"),)
 _ADAMW, _SGD = _only_with("optimizer", "adamw"), _only_with("optimizer", "sgd")
 _MOMENTUM = (*_SGD, Need("a --momentum above 0", lambda s: s.momentum > 0 or not (s.dampening or s.nesterov)))
 _CENTRE = _only_with("strategy", "easgd", "async", "diloco")
-_EASGD, _ASYNC, _DILOCO = (_only_with("strategy", name) for name in ("easgd", "async", "diloco"))
+_EASGD, _ASYNC = _only_with("strategy", "easgd"), _only_with("strategy", "async")
+_OUTER = (
+    Need(
+        "--strategy diloco, or easgd with --easgd-rule carry", lambda s: s.strategy == "diloco" or s.carries
+    ),
+)
+_KEEPS_A_REST = "--strategy diloco or async, or easgd with its carry rule"
 _SAVING = (Need("a --save-every above 0", lambda s: any(s.save_interval)),)
 
 
@@ -160,7 +166,7 @@ class OptimizerConfig(_Group, group="optimizer"):
         1.0, "clip the whole model's gradient to this norm; 0 is off", "X", bounds=NOT_NEGATIVE)
     adam_beta1: float = option(
         0.9, "decay of AdamW's first moment", "X", bounds=FRACTION, needs=_ADAMW,
-        default_text="0.9; 0.6 for several async replicas")
+        default_text="0.9; 0.6 for several async replicas; carry: 0.5, or 0.6 with topk")
     adam_beta2: float = option(0.999, "decay of AdamW's second moment", "X", bounds=FRACTION, needs=_ADAMW)
     adam_eps: float = option(1e-8, "added to AdamW's denominator", "X", bounds=POSITIVE, needs=_ADAMW)
     momentum: float = option(0.9, "SGD's momentum", "X", bounds=FRACTION, needs=_SGD)
@@ -203,8 +209,17 @@ class StrategyConfig(_Group, group="strategy"):
     strategy: Literal["sync", "easgd", "async", "diloco"] = option("sync", "how replicas agree")
     sync_every: int = option(
         1, "local steps between exchanges", "N", bounds=COUNT, needs=_CENTRE, resume=Resume.BY_REPLICAS,
-        default_text="easgd: 4, or 10 up to 2 replicas; its mean rule: 5 to 50; async: 1; diloco: 5")
-    easgd_rule: Literal["paper", "mean"] = option("paper", "how EASGD moves replicas and centre", needs=_EASGD)
+        default_text="easgd: 4, or 10 up to 2 replicas; its mean rule: 5 to 50; carry: 3, or 2 with topk; "
+        "async: 1; diloco: 5")
+    sync_group: str = option(
+        "1", "neighbouring replicas that sum their gradients, and count as one for the strategy", "N|node",
+        needs=(Need(_CENTRE[0].words, lambda s: s.strategy != "sync" or s.sync_group == "1"),),
+        numeric=True, check=lambda s: s.sync_group == "node" or s.group_size, resume=Resume.CARRY)
+    easgd_rule: Literal["paper", "mean", "carry"] = option(
+        lambda s: "carry" if s.in_background else "paper", "how EASGD moves replicas and centre",
+        needs=_EASGD, default_text="paper; carry with --compress or --overlap")
+    easgd_alpha: float = option(
+        1.0, "the carry rule's pull", "X", bounds=WEIGHT, needs=_EASGD + _only_with("easgd_rule", "carry"))
     easgd_beta: float = option(
         0.9, "the paper rule's moving rate", "X", bounds=WEIGHT, needs=_EASGD + _only_with("easgd_rule", "paper"))
     easgd_rho: float = option(
@@ -226,8 +241,42 @@ class StrategyConfig(_Group, group="strategy"):
         None, "a pull moves this share of the way to the centre, not all of it", "X|auto",
         needs=_ASYNC, numeric=True, check=lambda s: s.mixing(replicas=1))
     outer_learning_rate: float = option(
-        0.5, "the rate of DiLoCo's outer Nesterov step", "X", bounds=POSITIVE, needs=_DILOCO)
-    outer_momentum: float = option(0.3, "that step's momentum", "X", bounds=FRACTION, needs=_DILOCO)
+        0.5, "the rate of the centre's outer Nesterov step", "X", bounds=POSITIVE, needs=_OUTER,
+        default_text="0.5; carry: 0.8, or 1 with topk")
+    outer_momentum: float = option(
+        0.3, "that step's momentum", "X", bounds=FRACTION, needs=_OUTER,
+        default_text="0.3; carry: 0.6, or 0.5 with topk")
+    compress: Literal["none", "int8", "int4", "topk"] = option(
+        "none", "how a replica packs what it sends; the rest stays in the replica",
+        needs=(Need(_KEEPS_A_REST, lambda s: s.compress == "none" or s.carries or s.strategy == "async"),))
+    topk_fraction: float = option(
+        0.0625, "the share of the values that topk sends", "X", bounds="(0, 0.5]", needs=_only_with("compress", "topk"))
+    overlap: int = option(
+        0, "steps that compute while an exchange travels; at most --sync-every", "STEPS", bounds="[0, 1000]",
+        needs=(Need(_KEEPS_A_REST, lambda s: not s.overlap or s.carries or s.strategy == "async"),))
+
+    @property
+    def in_background(self) -> bool:
+        """Whether exchanges are packed or overlapped, and so travel beside the steps."""
+        return self.compress != "none" or self.overlap > 0
+
+    @property
+    def group_size(self) -> int:
+        """Once `node` has been turned into a number."""
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", self.sync_group):
+            raise InputError(f"--sync-group is {self.sync_group!r}.", "Give node, or a number of replicas.")
+        return 1 if self.strategy == "sync" else int(self.sync_group)
+
+    def in_lockstep(self, replicas: int) -> int:
+        """How many of the replicas sum one gradient."""
+        return replicas if self.strategy == "sync" else self.group_size
+
+    @property
+    def carries(self) -> bool:
+        """Whether the carry rule applies. DiLoCo is that rule, where nothing is left unsent."""
+        if self.strategy == "diloco":
+            return self.in_background
+        return self.strategy == "easgd" and self.easgd_rule == "carry"
 
     def mixing(self, replicas: int) -> float:
         """The share of the way to the centre that a pull goes."""

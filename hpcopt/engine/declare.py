@@ -36,7 +36,7 @@ def state_specs(job: Job) -> list[StateSpec]:
         *[optimizer("master", saved=MODEL)] * job.low_precision,
         *(optimizer(name, saved=f"optimizer/{name}") for name in moment_names(settings)),
         *(
-            spec if spec.place == "mpi" else replace(spec, place=state_at)
+            replace(spec, place="mpi" if spec.place == "mpi" else state_at, sharded=settings.group_size > 1)
             for spec in strategy.state(settings)
         ),
     ]
@@ -54,7 +54,7 @@ def _window_sizes(part: Part, spec: StateSpec, size: int) -> list[int]:
 
 
 def _declare_state(part: Part, spec: StateSpec) -> list[Buffer]:
-    size = part.optimizer_size if spec.sharded else part.table.size(spec.role)
+    size = part.share_size if spec.sharded else part.table.size(spec.role)
     if not size or spec.place == "mpi":
         return []
     buffers = [Buffer(spec.name, (size,), spec.dtype, spec.category, spec.place)]
@@ -82,12 +82,13 @@ def _declare_communication(part: Part, backward: bool) -> list[Buffer]:
     activations = stream if settings.sequence_parallel else min(stream, chunk_elements())
     largest = {
         "tp": max(activations, copies, 2 * grid.tp * logit_rows(part)) * (grid.tp > 1),
-        "dp": part.chunk * (grid.dp > 1 and backward),
+        "dp": part.chunk * (job.members > 1 and backward),
+        "group": part.chunk * (settings.group_size > 1 and backward),
         "ends": part.chunk * bool(tied),
         "pipeline": most_rows(part) * job.spec.hidden * (grid.pp > 1),
     }
     widened = {"tp": job.low_precision or settings.sequence_parallel, "dp": settings.zero}
-    widened["ends"] = job.low_precision
+    widened |= {"ends": job.low_precision, "group": settings.zero}
     sizes = {"comm.copies": copies, "comm.wide": max(largest[name] * used for name, used in widened.items())}
     buffers = [Buffer(name, (size,), FP32, "communication") for name, size in sizes.items() if size]
     for name, held in (("comm.forward", not part.table.head), ("comm.backward", not part.table.embedding)):
@@ -113,7 +114,8 @@ def _declare_warm_up(part: Part, largest: dict[str, int], copies: int, tied: int
         "tp": (summed * (grid.tp > 1), job.dtype),
         "pipeline": (largest["pipeline"], job.dtype),
         "ends": (tied, FP32),
-        "dp": (0 if strategy_of(job.settings).one_sided else largest["dp"], FP32),
+        "dp": (0 if strategy_of(job.settings).over_mpi(job.settings) else largest["dp"], FP32),
+        "group": (largest["group"], FP32),
     }
     return [
         Buffer(f"comm.warm_up.{name}", (size,), dtype, "communication", phase=f"warm up {name}")
@@ -152,7 +154,8 @@ def _declare(part: Part, state: list[StateSpec], passes: list[Buffer], backward:
 def declare(part: Part) -> list[Buffer]:
     """For training."""
     job, settings = part.job, part.job.settings
-    exchange = strategy_of(settings).buffers(settings, part.table.size("trained"), part.chunk, job.grid.dp)
+    size = part.share_size if settings.group_size > 1 else part.table.size("trained")
+    exchange = strategy_of(settings).buffers(settings, size, min(size, part.chunk), job.members)
     return _declare(part, state_specs(job), declare_model(part) + exchange, backward=True)
 
 

@@ -7,17 +7,19 @@ from contextlib import contextmanager, nullcontext
 from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import walk
 from hpcopt.comm.ranks import Ranks
+from hpcopt.comm.transport import ring_bytes
 from hpcopt.engine.copies import Copies
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.pace import Pace
 from hpcopt.engine.runner import Outcome, Reader, Runner
+from hpcopt.layout.buffers import FP32
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import Span, cut, intersect
 from hpcopt.optim.gradient_sum import GradientSum, ShardedSum
 from hpcopt.optim.local import LocalOptimizer, clip_factor
 from hpcopt.optim.loss_scale import LossScale
-from hpcopt.strategy.base import Member
 from hpcopt.strategy.choice import strategy_of
+from hpcopt.strategy.member import Member
 
 
 class Engine(Runner):
@@ -27,7 +29,8 @@ class Engine(Runner):
         kind, links, trained = strategy_of(settings), self.transports, self.state.trained
         self._copies = Copies(part, ops, links.tp, links.ends, arrays)
         summing = ShardedSum if settings.zero else GradientSum
-        self.gradient_sum = summing(trained, part.buckets, links.dp if kind.lockstep else None)
+        lockstep = links.dp if kind.lockstep else links.group if ranks.group.size > 1 else None
+        self.gradient_sum = summing(trained, part.buckets, lockstep)
         self.optimizer = LocalOptimizer(
             ops,
             settings,
@@ -35,17 +38,18 @@ class Engine(Runner):
             decayed=intersect(table.trained_spans(lambda block: block.decays), part.updated),
             undecayed=intersect(table.trained_spans(lambda block: not block.decays), part.updated),
         )
-        step_tokens = settings.global_batch_size * settings.seq_len // (1 if kind.lockstep else ranks.dp.size)
+        step_tokens = settings.global_batch_size * settings.seq_len * part.job.in_lockstep // ranks.dp.size
         self.loss_scale = LossScale.start(settings.precision == "fp16", step_tokens)
         owned = intersect(table.trained_spans(lambda block: block.owned), part.buckets)
         self.member = Member(
-            settings, backend, ranks.world, ranks.replica, ranks.dp, links.dp, trained,
+            settings, backend, ranks.world, ranks.member, ranks.peers, links.dp, links.group, trained,
             part.buckets, owned, self._copies.share, self.state.flats, arrays,
         )  # fmt: skip
         self.strategy = kind(self.member)
         self._pace = Pace(settings.slowed.get(part.position.replica, 1.0), backend, ranks.world.clock)
         self._stage.between_layers = self._between_layers
-        self._counted = intersect(owned, part.replica_share) if self.strategy.lockstep else owned
+        self._counted = intersect(owned, part.lockstep_share)
+        self._steps = 0
 
     def _between_layers(self) -> None:
         self._pace.hold_back()
@@ -92,8 +96,18 @@ class Engine(Runner):
                 self.optimizer.step(learning_rate, clip * self.gradient_scale(outcome), self.strategy.pull)
             self.loss_scale.succeeded()
         self.gradient_sum.after_update(self._copies.share)
+        self._steps += 1
         outcome.figures = self.strategy.after_update()
         return outcome
+
+    @property
+    def sent_bytes(self) -> float:
+        """By this rank in this job, to other replicas or with --sync-group to other groups."""
+        job = self.part.job
+        if not self.strategy.lockstep:
+            return self.strategy.sent
+        each = (FP32.itemsize + job.dtype.itemsize) / 2 if job.settings.zero else FP32.itemsize
+        return self._steps * ring_bytes(job.grid.dp, each * self.part.table.size("trained"))
 
     @contextmanager
     def _computing_with_centre(self) -> Iterator[None]:
@@ -101,13 +115,14 @@ class Engine(Runner):
         if centre is None:
             yield
             return
+        self.strategy.complete()
         weights = state.low or state.master
         # The gradients are dead between steps, so their memory can keep the replica's own weights.
-        member.copy(weights, state.gradients)
+        member.copy(weights, state.gradients, member.all_buckets)
         member.copy(centre, weights)
-        member.share_copies(weights)
+        member.gather(weights)
         yield
-        member.copy(state.gradients, weights)
+        member.copy(state.gradients, weights, member.all_buckets)
 
     def evaluate(self, read: Reader, count: int, centre: bool = True) -> Outcome:
         """The loss of the model that would be exported, or of the replicas' own."""

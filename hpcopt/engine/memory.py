@@ -8,7 +8,6 @@ from hpcopt.engine.scratch_file import ScratchFile
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import Buffer, Place, arrange, format_bytes
 from hpcopt.layout.job import Job
-from hpcopt.strategy.choice import strategy_of
 
 
 def ways_to_save_memory(job: Job) -> str:
@@ -17,7 +16,7 @@ def ways_to_save_memory(job: Job) -> str:
         "a smaller --micro-batch-size": settings.micro_batch_size > 1,
         "--recompute 1": settings.recompute != 1,
         "--precision bf16": not job.low_precision,
-        "--zero": job.grid.dp > 1 and strategy_of(settings).lockstep and not settings.zero,
+        "--zero": job.in_lockstep > 1 and not settings.zero,
         "--offload optimizer": settings.offload == "none" and settings.method == "full",
         "--offload params": settings.offload != "params",
         "--method lora": settings.method == "full",

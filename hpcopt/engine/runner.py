@@ -29,7 +29,7 @@ Reader = Callable[[int], TokenSequence]
 
 @dataclass
 class Outcome:
-    """Of a whole step where replicas run in lockstep, and otherwise of one replica's share."""
+    """Of a whole step where replicas run in lockstep, and otherwise of one replica's or sync group's share."""
 
     loss_sum: float
     targets: int
@@ -115,7 +115,7 @@ class Runner:
         loss, squares = self._host_figures
         speaks = self.part.table.head and self.part.position.shard == 0
         mine = [loss, self._targets, self._tokens] if speaks else [0, 0, 0]
-        group = self.ranks.world if whole_job else self.ranks.replica
+        group = self.ranks.world if whole_job else self.ranks.member
         loss, targets, tokens, squares, cut_short = group.sum([*mine, squares, self._interrupted]).tolist()
         return Outcome(loss, round(targets), round(tokens), interrupted=bool(cut_short)), squares
 

@@ -10,12 +10,14 @@ from hpcopt.layout.spec import ModelSpec
 from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 
 
-def make_job(spec: ModelSpec, settings: Settings, ranks: int) -> Job:
-    """`settings.device` must be decided."""
+def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | None = None) -> Job:
+    """`settings.device` must be decided. Every node has a multiple of `node_ranks`, by default all ranks."""
     check_settings(settings)
     grid = Grid.over(ranks, settings.tp, settings.pp)
     check_grid(spec, grid, settings.tp_uneven)
-    settings = with_strategy_defaults(settings.knowing(max_positions=spec.max_positions), grid.dp)
+    on_a_node, rest = divmod(node_ranks or ranks, grid.tp * grid.pp)
+    settings = settings.knowing(max_positions=spec.max_positions)
+    settings = with_strategy_defaults(settings, grid.dp, 1 if rest else on_a_node)
     sequences = share(settings.global_batch_size, grid.dp, 0).size
     settings = settings.restating(micro_batch_size=min(settings.micro_batch_size, sequences))
     _check_against(settings, spec, grid)

@@ -47,7 +47,7 @@ class State:
                 if spec.place != "device"
                 else ResidentFlat(memory.arrays[spec.name])
             )
-            self.flats[spec.name] = PartialFlat(flat, part.updated) if spec.sharded else flat
+            self.flats[spec.name] = PartialFlat(flat, part.lockstep_share) if spec.sharded else flat
 
     @cached_property
     def trained(self) -> Trained:

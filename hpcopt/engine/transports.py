@@ -24,13 +24,16 @@ class Transports:
     pipeline: Transport
     ends: Transport
     dp: Transport
+    """Between replicas, or with --sync-group between the groups."""
+    group: Transport
+    """Within a sync group."""
     description: str
     carriers: dict[str, str]
     """What carries each kind of traffic that this layout has."""
 
     def close(self) -> None:
         """Collective, so not for after an error. The order is the same on all ranks."""
-        for transport in (self.tp, self.pipeline, self.ends, self.dp):
+        for transport in (self.tp, self.pipeline, self.ends, self.dp, self.group):
             transport.close()
 
 
@@ -45,18 +48,24 @@ def route_of(backend: Any, settings: Settings, world: Group) -> Route:
 def _carriers(ranks: Ranks, settings: Settings, route: Route) -> dict[str, str]:
     name = "NCCL" if route.kind == "nccl" else "MPI"
     strategy = strategy_of(settings)
-    groups = {"tp": ranks.tp, "pipeline": ranks.pipeline, strategy.traffic: ranks.dp}
+    groups = {"tp": ranks.tp, "pipeline": ranks.pipeline, "gradients": ranks.group}
+    groups[strategy.traffic] = ranks.peers
     carriers = {traffic: name for traffic, group in groups.items() if group.size > 1}
-    if strategy.one_sided and ranks.dp.size > 1:
-        carriers[strategy.traffic] = _WINDOWS
+    if strategy.over_mpi(settings) and ranks.peers.size > 1:
+        carriers[strategy.traffic] = _WINDOWS if strategy.one_sided else "MPI"
     return carriers
 
 
-def _describe(route: Route, carriers: Mapping[str, str], backend: Backend) -> str:
-    if backend.on_host or route.kind == "staged" or _WINDOWS not in carriers.values():
+def _describe(route: Route, carriers: Mapping[str, str], backend: Backend, settings: Settings) -> str:
+    strategy = strategy_of(settings)
+    if (
+        backend.on_host
+        or route.kind == "staged"
+        or not (strategy.over_mpi(settings) and "centre" in carriers)
+    ):
         return route.description
-    windows = f"{_WINDOWS} through pinned host memory"
-    return f"{route.description}; the centre in {windows}" if len(carriers) > 1 else windows
+    staged = f"{carriers['centre']} through pinned host memory"
+    return f"{route.description}; the centre in {staged}" if len(carriers) > 1 else staged
 
 
 def _messages(largest: Array) -> Iterator[Array]:
@@ -76,7 +85,7 @@ def _warm_up(transport: Transport, x: Array, traffic: str, settings: Settings) -
                 transport.exchange(peer, *((x, None) if sender == rank else (None, x))).wait()
         return
     transport.all_reduce(x)
-    if {"tp": settings.sequence_parallel, "dp": settings.zero}.get(traffic):
+    if {"tp": settings.sequence_parallel, "dp": settings.zero, "group": True}.get(traffic):
         even = x.size - x.size % size
         for count in (even, max(0, even - 1)):
             transport.reduce_scatter(x[:count], share_edges(count, size))
@@ -110,8 +119,9 @@ def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str,
         tp=make("tp", ranks.tp),
         pipeline=make("pipeline", ranks.pipeline),
         ends=make("ends", ranks.ends),
-        dp=make("dp", ranks.dp),
-        description=_describe(route, carriers, backend),
+        dp=make("dp", ranks.peers),
+        group=make("group", ranks.group),
+        description=_describe(route, carriers, backend, settings),
         carriers=carriers,
     )
 

@@ -7,7 +7,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, Place
 from hpcopt.layout.grid import Grid, Position, Shard
 from hpcopt.layout.sharding import Tuning, tensor_table
-from hpcopt.layout.spans import Span, chunk_elements, cut, even_chunk, share
+from hpcopt.layout.spans import Span, chunk_elements, cut, even_chunk, share, shares
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import TensorTable
 
@@ -30,6 +30,16 @@ class Job:
     @property
     def offload_place(self) -> Place:
         return "host" if self.settings.device == "cuda" and self.settings.offload_dir is None else "file"
+
+    @property
+    def in_lockstep(self) -> int:
+        """The neighbouring replicas that sum one gradient."""
+        return self.settings.in_lockstep(self.grid.dp)
+
+    @property
+    def members(self) -> int:
+        """What the strategy sees: sync groups, or without them the replicas."""
+        return self.grid.dp // self.settings.group_size
 
     @property
     def micro_tokens(self) -> int:
@@ -83,8 +93,9 @@ class Part:
 
     @property
     def bucket_size(self) -> int:
-        """ZeRO scatters and gathers a bucket in one call each only if it divides among the replicas."""
-        parts = self.job.grid.dp if self.job.settings.zero else 1
+        """A bucket is scattered and gathered in one call each only if it divides among the replicas."""
+        settings = self.job.settings
+        parts = self.job.in_lockstep if settings.zero else settings.group_size
         return even_chunk(self.table.size("trained"), self.chunk, parts)
 
     @cached_property
@@ -92,21 +103,30 @@ class Part:
         """The trained state, cut into the pieces that replicas exchange."""
         return list(cut([Span(0, self.table.size("trained"))], self.bucket_size))
 
+    @property
+    def member(self) -> int:
+        return self.position.replica // self.job.settings.group_size
+
+    @cached_property
+    def lockstep_share(self) -> list[Span]:
+        """This replica's part of each bucket, among those that it is in lockstep with."""
+        parts = self.job.in_lockstep
+        return shares(self.buckets, parts, self.position.replica % parts)
+
     @cached_property
     def replica_share(self) -> list[Span]:
-        """This replica's part of each bucket, for work that synchronous replicas divide among them."""
-        dp, replica = self.job.grid.dp, self.position.replica
-        parts = (share(bucket.size, dp, replica).shifted(bucket.start) for bucket in self.buckets)
-        return [part for part in parts if part.size]
+        """Its part of that, for work that all replicas divide among them."""
+        parts = self.job.in_lockstep
+        return shares(self.lockstep_share, self.job.grid.dp // parts, self.position.replica // parts)
 
     @property
     def updated(self) -> list[Span]:
         """The trained state that this rank's optimizer updates."""
-        return self.replica_share if self.job.settings.zero else self.buckets
+        return self.lockstep_share if self.job.settings.zero else self.buckets
 
     @property
-    def optimizer_size(self) -> int:
-        """Elements of each kind of optimizer state: enough for the replica with the largest share."""
-        parts = self.job.grid.dp if self.job.settings.zero else 1
+    def share_size(self) -> int:
+        """The elements of the largest `lockstep_share`."""
+        parts = self.job.in_lockstep
         full_buckets, rest = divmod(self.table.size("trained"), self.bucket_size)
         return full_buckets * -(-self.bucket_size // parts) + -(-rest // parts)

@@ -1,7 +1,9 @@
 """Half-open ranges, and how they are shared out and cut into chunks."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 
@@ -28,6 +30,22 @@ class Span(NamedTuple):
         return Span(start, max(start, min(self.stop, other.stop)))
 
 
+class Packing:
+    """Ascending spans, laid back to back."""
+
+    def __init__(self, held: Sequence[Span]) -> None:
+        self._starts = [span.start for span in held]
+        self._offsets = list(accumulate((span.size for span in held), initial=0))
+        self.size = self._offsets[-1]
+
+    def locate(self, span: Span) -> Span:
+        """The place of a piece that lies within one of them."""
+        index = bisect_right(self._starts, span.start) - 1
+        located = span.shifted(self._offsets[index] - self._starts[index])
+        assert index >= 0 and located.stop <= self._offsets[index + 1]
+        return located
+
+
 Box = tuple[Span, ...]
 
 
@@ -49,6 +67,11 @@ def share(total: int, parts: int, index: int) -> Span:
     size, longer = divmod(total, parts)
     start = index * size + min(index, longer)
     return Span(start, start + size + (index < longer))
+
+
+def shares(spans: Iterable[Span], parts: int, index: int) -> list[Span]:
+    """That share of each span, where it is not empty."""
+    return [part for span in spans if (part := share(span.size, parts, index).shifted(span.start)).size]
 
 
 def share_edges(total: int, parts: int) -> list[int]:

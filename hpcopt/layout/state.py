@@ -22,6 +22,6 @@ class StateSpec:
     shared: bool = True
     """Whether all replicas hold the same values, rather than each its own."""
     sharded: bool = False
-    """Whether each replica holds only the part that it updates."""
+    """Whether each replica holds only its part, among those that it is in lockstep with."""
     saved: str | None = None
     """Its group in a checkpoint."""

@@ -8,6 +8,12 @@ from hpcopt.layout.spans import Span, share_edges
 from hpcopt.optim.local import Trained
 
 
+def gather_shares(flat: Flat, buckets: Sequence[Span], group: Transport) -> None:
+    """Each rank of the group has filled in its share of every bucket, and gets the others'."""
+    for span, values in walk(buckets, (flat, "update")):
+        group.all_gather(values, share_edges(span.size, group.size))
+
+
 class GradientSum:
     """Buckets are summed from the last to the first, each as soon as backward has passed it."""
 
@@ -57,7 +63,6 @@ class ShardedSum(GradientSum):
 
     def after_update(self, share_copies: Callable[[Flat], None]) -> None:
         weights = self._state.low or self._state.master
-        for span, values in walk(self._buckets, (weights, "update")):
-            self._group.all_gather(values, share_edges(span.size, self._group.size))
+        gather_shares(weights, self._buckets, self._group)
         # Copies were summed over replicas in different orders, and could drift apart by rounding.
         share_copies(weights)

@@ -10,7 +10,6 @@ from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.hardware import Hardware
 from hpcopt.store.plan_file import read_plan
-from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.paths import user_path
 
 
@@ -30,7 +29,7 @@ def flag_words(settings: Settings, names: Iterable[str]) -> Iterator[str]:
 def telling_names(job: Job, names: Iterable[str]) -> list[str]:
     """Without the switches that no search could turn on in this layout."""
     settings, grid = job.settings, job.grid
-    possible = {"zero": grid.dp > 1 and strategy_of(settings).lockstep, "sequence_parallel": grid.tp > 1}
+    possible = {"zero": job.in_lockstep > 1, "sequence_parallel": grid.tp > 1}
     return [name for name in names if getattr(settings, name) or possible.get(name, True)]
 
 

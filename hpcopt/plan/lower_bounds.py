@@ -25,7 +25,9 @@ def layer_state(job: Job) -> Counter[Place]:
     """The bytes of state for each layer that the first shard holds, at the least."""
     sizes, state = _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp), Counter[Place]()
     for spec in state_specs(job):
-        state[spec.place] += sizes[spec.role] // (job.grid.dp if spec.sharded else 1) * spec.dtype.itemsize
+        state[spec.place] += (
+            sizes[spec.role] // (job.in_lockstep if spec.sharded else 1) * spec.dtype.itemsize
+        )
     return state
 
 
@@ -64,8 +66,8 @@ def working_bytes(job: Job, sequence_parallel: bool, recompute: int, micro_batch
 
 
 def _one_replica(job: Job, **values: Any) -> Job:
-    settings = job.settings.choosing(zero=False, pp=job.grid.pp, tp=job.grid.tp, **values).knowing(replicas=1)
-    return Job(job.spec, settings, replace(job.grid, dp=1))
+    settings = job.settings.choosing(zero=False, sync_group="1", pp=job.grid.pp, tp=job.grid.tp, **values)
+    return Job(job.spec, settings.knowing(replicas=1), replace(job.grid, dp=1))
 
 
 @lru_cache(maxsize=8192)

@@ -51,7 +51,7 @@ class Question:
 
     def job(self) -> Job:
         """With the defaults for whatever is open."""
-        return make_job(self.spec, self.settings, self.hardware.ranks)
+        return make_job(self.spec, self.settings, self.hardware.ranks, self.hardware.common_ranks)
 
     def time(self, job: Job) -> StepTime:
         return TimeModel(job, self.hardware, self.rates).step()
@@ -77,7 +77,7 @@ class _OnGrid:
         settings, grid = base.settings, base.grid
         micro, half = settings.micro_batch_size, -(-base.spec.layers // grid.pp // 2)
         options: dict[str, tuple[Any, ...]] = {
-            "zero": (False, True) if grid.dp > 1 and strategy_of(settings).lockstep else (False,),
+            "zero": (False, True) if base.in_lockstep > 1 else (False,),
             "sequence_parallel": (False, True) if grid.tp > 1 else (False,),
             # Two segments recompute only half of the layers.
             "recompute": tuple(dict.fromkeys((0, *_SHORT_SEGMENTS, half))),

@@ -9,6 +9,7 @@ from functools import lru_cache
 from math import ceil, log2
 from typing import NamedTuple, cast
 
+from hpcopt.comm.transport import ring_bytes
 from hpcopt.layout.grid import stage_layers
 from hpcopt.layout.job import Job
 from hpcopt.layout.sharding import tensor_table
@@ -26,6 +27,8 @@ from hpcopt.strategy.choice import strategy_of
 
 CALL_SECONDS = 20e-6
 """An assumption: what Python takes to start an operation. A GPU works meanwhile."""
+_CARRYING_BYTES = 100
+"""Read and written for each weight in a packed or overlapped exchange: some 25 passes over fp32."""
 
 
 @dataclass(frozen=True)
@@ -101,12 +104,7 @@ def _stages(spec: ModelSpec, pp: int) -> Counter[_Stage]:
 
 
 def _all_reduce(link: Link, ranks: int, nbytes: float, messages: int = 1) -> float:
-    return messages * 2 * ceil(log2(ranks)) * link.latency + _ring(ranks, nbytes) / link.bus_bandwidth
-
-
-def _ring(ranks: int, nbytes: float) -> float:
-    """The bytes that each rank sends in an all-reduce."""
-    return 2 * nbytes * (ranks - 1) / ranks
+    return messages * 2 * ceil(log2(ranks)) * link.latency + ring_bytes(ranks, nbytes) / link.bus_bandwidth
 
 
 class TimeModel:
@@ -196,9 +194,21 @@ class TimeModel:
     def _tied_bytes(self, stage: _Stage) -> int:
         return 4 * self._tables(stage) * (self._spec.tied and self._full and self._grid.pp > 1)
 
-    def _exchanged_bytes(self, stage: _Stage) -> float:
-        """The all-reduce that moves as much as one exchange between replicas."""
+    def _summed_bytes(self, stage: _Stage) -> float:
+        """The all-reduce that moves as much as the replicas in lockstep do in a step."""
         return ((4 + self._item) / 2 if self._settings.zero else 4) * self._trained(stage)
+
+    def _gathered_bytes(self, stage: _Stage) -> float:
+        """The same for the weights that a sync group gathers after its exchanges, for each step."""
+        settings = self._settings
+        width = (self._item if settings.zero else 4) / 2 * (settings.group_size > 1)
+        return width * self._trained(stage) / (1 if settings.overlap and settings.carries else self._period)
+
+    def _exchanged_bytes(self, stage: _Stage) -> float:
+        """What a rank sends for the strategy in one exchange."""
+        settings, kind = self._settings, strategy_of(self._settings)
+        share = self._trained(stage) / settings.group_size
+        return 0.0 if kind.lockstep else kind.sent_bytes(settings, share, self._job.members)
 
     def _offload_rate(self) -> float:
         return self._rates.host if self._job.offload_place == "host" else self._rates.disk
@@ -233,7 +243,7 @@ class TimeModel:
 
     def _after_backward(self, stage: _Stage) -> dict[str, float]:
         settings, grid, trained = self._settings, self._grid, self._trained(stage)
-        updated = trained / (grid.dp if settings.zero else 1)
+        updated = trained / (self._job.in_lockstep if settings.zero else 1)
         state = 8 * updated * (len(moment_names(settings)) + self._job.low_precision)
         # Gradients are zeroed, measured and read; weights are read and written.
         rest = 4 * trained + updated * (8 + (self._item if self._job.low_precision else 8))
@@ -241,27 +251,41 @@ class TimeModel:
         parts = {"update": (state + rest) / self._rates.memory, "offload": away / self._offload_rate()}
         tied = self._tied_bytes(stage)
         parts["pp"] = _all_reduce(self._link(grid.tp, grid.pp), 2, tied) if tied else 0.0
-        return parts | {"dp": self._exchange(stage) if grid.dp > 1 else 0.0}
+        if settings.in_background:
+            moved = _CARRYING_BYTES * trained / settings.group_size / self._period
+            parts["update"] += moved / self._rates.memory
+        return parts | {"dp": self._gradient_sum(stage) + self._exchange(stage)}
+
+    def _over(self, link: Link, ranks: int, sent: float, values: float) -> float:
+        """Seconds for sums of so many values, in which a rank sends so many bytes."""
+        seconds = _all_reduce(link, ranks, 0, ceil(values / chunk_elements())) + sent / link.bus_bandwidth
+        if self._on_gpu and self._settings.transport == "mpi":
+            # Each bucket crosses the bus twice, beside the sum of another.
+            return max(seconds, 2 * sent / ring_bytes(ranks, 1) / self._rates.host)
+        return seconds
+
+    def _gradient_sum(self, stage: _Stage) -> float:
+        settings, ranks, trained = self._settings, self._job.in_lockstep, self._trained(stage)
+        if ranks == 1:
+            return 0.0
+        link = self._link(self._grid.tp * self._grid.pp, ranks)
+        seconds = self._over(link, ranks, ring_bytes(ranks, self._summed_bytes(stage)), trained)
+        if self._on_gpu and not settings.zero and settings.offload != "params":
+            # The layers' buckets leave during the last backward; the embedding's is final only after it.
+            late = seconds * self._full * self._tables(stage) / trained
+            seconds = max(late, seconds - stage.layers * self._backward)
+        return seconds + ring_bytes(ranks, self._gathered_bytes(stage)) / link.bus_bandwidth
 
     def _exchange(self, stage: _Stage) -> float:
-        settings, grid = self._settings, self._grid
-        nbytes, link = self._exchanged_bytes(stage), self._link(grid.tp * grid.pp, grid.dp)
-        seconds = (
-            _all_reduce(link, grid.dp, nbytes, ceil(self._trained(stage) / chunk_elements())) / self._period
-        )
-        if self._on_gpu and settings.transport == "mpi":
-            # Each bucket crosses the bus twice, beside the sum of another.
-            seconds = max(seconds, 2 * nbytes / self._rates.host / self._period)
-        if (
-            self._on_gpu
-            and strategy_of(settings).lockstep
-            and not settings.zero
-            and settings.offload != "params"
-        ):
-            # The layers' buckets leave during the last backward; the embedding's is final only after it.
-            late = seconds * self._full * self._tables(stage) / self._trained(stage)
-            return max(late, seconds - stage.layers * self._backward)
-        return seconds
+        settings, grid, sent = self._settings, self._grid, self._exchanged_bytes(stage)
+        if not sent:
+            return 0.0
+        link = self._link(grid.tp * grid.pp * settings.group_size, self._job.members)
+        seconds = self._over(link, self._job.members, sent, self._trained(stage) / settings.group_size)
+        # Pieces that take turns use every step; a push and its pull use only those that they overlap.
+        hiding = self._period if settings.overlap and settings.carries else settings.overlap
+        computing = self._batches * stage.layers * (self._forward + self._backward)
+        return max(0.0, seconds - hiding * computing) / self._period
 
     def step(self) -> StepTime:
         stages = _stages(self._spec, self._grid.pp)
@@ -274,12 +298,18 @@ class TimeModel:
             parts[name] = parts.get(name, 0.0) + value
         return StepTime(**parts)
 
+    def _between_replicas(self, stage: _Stage) -> float:
+        within = ring_bytes(self._job.in_lockstep, self._summed_bytes(stage) + self._gathered_bytes(stage))
+        return within + self._exchanged_bytes(stage) / self._period
+
     def traffic(self) -> dict[str, int]:
         """The most bytes that a rank sends in a step, by kind of parallelism."""
         grid, stages = self._grid, _stages(self._spec, self._grid.pp)
         sent = {
-            "tp": self._batches * max(map(self._tp_sums, stages)) * _ring(grid.tp, self._stream_bytes(True)),
+            "tp": self._batches
+            * max(map(self._tp_sums, stages))
+            * ring_bytes(grid.tp, self._stream_bytes(True)),
             "pp": max(self._batches * self._pp_bytes(stage) + self._tied_bytes(stage) for stage in stages),
-            "dp": _ring(grid.dp, max(map(self._exchanged_bytes, stages))) / self._period,
+            "dp": max(map(self._between_replicas, stages)),
         }
         return {name: round(nbytes) for name, nbytes in sent.items()}

@@ -36,7 +36,7 @@ def _group(spec: StateSpec, replica: int) -> str:
 
 def _groups(job: Job) -> list[str]:
     specs = _saved(job, job.settings.save_contents)
-    return list(dict.fromkeys(_group(spec, replica) for replica in range(job.grid.dp) for spec in specs))
+    return list(dict.fromkeys(_group(spec, replica) for replica in range(job.members) for spec in specs))
 
 
 def checkpoint_bytes(job: Job) -> int:
@@ -54,7 +54,7 @@ def optimizer_states(engine: Engine) -> list[dict[str, Any]]:
     """Collective."""
     scale = engine.loss_scale
     mine = {"count": engine.optimizer.count, "loss_scale": scale.value, "good_steps": scale.good_steps}
-    return [mine] if engine.strategy.lockstep else engine.ranks.dp.allgather(mine)
+    return [mine] if engine.strategy.lockstep else engine.ranks.peers.allgather(mine)
 
 
 def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[str, str]) -> None:
@@ -62,13 +62,14 @@ def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[s
     tensors = [tensor for block in job.whole_table.trained for tensor in block.tensors]
     datasets = {f"{group}/{t.name}": Dataset(t.shape, FP32) for group in _groups(job) for t in tensors}
     sums = dict.fromkeys(datasets, 0)
+    engine.strategy.complete()
     file = ParallelFile(path, datasets, world)
     with file.boxes() as writer:
         for spec in _saved(job, job.settings.save_contents):
             # The replicas divide the writing of what they share.
-            spans = engine.part.replica_share if spec.shared else None
+            spans = engine.part.replica_share if spec.shared else engine.part.lockstep_share
             for tensor, box, values in engine.state.dump(_flat(engine, spec), spans):
-                name = f"{_group(spec, engine.part.position.replica)}/{tensor.name}"
+                name = f"{_group(spec, engine.part.member)}/{tensor.name}"
                 require_finite(name, values)
                 sums[name] += checksum(values, box)
                 writer.write(name, box, values)
@@ -88,17 +89,22 @@ def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[s
     file.finish(annotate)
 
 
+def _members(checkpoint: Checkpoint) -> int:
+    return int(checkpoint.state.layout["dp"]) // checkpoint.settings.group_size
+
+
 def keeps_replicas(job: Job, checkpoint: Checkpoint) -> bool:
     """Whether each replica finds its own weights again, rather than restarting from the centre."""
     return strategy_of(job.settings).lockstep or (
-        checkpoint.state.layout["dp"] == job.grid.dp and checkpoint.settings.save_contents == "all"
+        _members(checkpoint) == job.members and checkpoint.settings.save_contents == "all"
     )
 
 
 def _restarts_from_mean(job: Job, checkpoint: Checkpoint) -> bool:
     """The centre lacks the steps since the last exchange, and the replicas' mean has them."""
     has_replicas = checkpoint.settings.save_contents == "all"
-    return has_replicas and not keeps_replicas(job, checkpoint) and checkpoint.steps_past_centre > 0
+    ahead = checkpoint.steps_past_centre > 0 or strategy_of(job.settings).carries
+    return has_replicas and ahead and not keeps_replicas(job, checkpoint)
 
 
 def describe_restart(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
@@ -108,7 +114,8 @@ def describe_restart(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
             yield f"  the centre is that of step {checkpoint.state.step - lost:,}; later local steps are left out"
     elif not keeps_replicas(job, checkpoint):
         start = "their mean" if _restarts_from_mean(job, checkpoint) else "its centre"
-        yield f"  it had {checkpoint.state.layout['dp']} replicas, so these {job.grid.dp} restart from {start}"
+        kind = "replicas" if job.settings.group_size == checkpoint.settings.group_size == 1 else "sync groups"
+        yield f"  it had {_members(checkpoint)} {kind}, so these {job.members} restart from {start}"
 
 
 @dataclass(frozen=True)
@@ -124,17 +131,17 @@ class _WeightedSum:
 
 
 def _restore_weights(engine: Engine, checkpoint: Checkpoint, weights: StateSpec) -> None:
-    job, world, replica = engine.part.job, engine.ranks.world, engine.part.position.replica
+    job, world, replica = engine.part.job, engine.ranks.world, engine.part.member
     if not _restarts_from_mean(job, checkpoint):
         group = _group(weights, replica) if keeps_replicas(job, checkpoint) else MODEL
         with world.agreed():
             engine.state.load_weights(checkpoint.source(group))
         return
     # Each saved replica is read once, by one of the new ones.
-    saved = checkpoint.state.layout["dp"]
-    sources = [checkpoint.source(_group(weights, old)) for old in range(replica, saved, job.grid.dp)]
+    saved = _members(checkpoint)
+    sources = [checkpoint.source(_group(weights, old)) for old in range(replica, saved, job.members)]
     with world.agreed():
-        engine.state.load_weights(_WeightedSum(sources, job.grid.dp / saved))
+        engine.state.load_weights(_WeightedSum(sources, job.members / saved))
     engine.strategy.average()
 
 
@@ -142,12 +149,15 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
     """Collective."""
     part, state, strategy = engine.part, engine.state, engine.strategy
     saved = checkpoint.state.optimizers
-    replica = part.position.replica % len(saved)
+    replica = part.member % len(saved)
     weights = next(spec for spec in state_specs(part.job) if spec.saved == MODEL)
     _restore_weights(engine, checkpoint, weights)
     with engine.ranks.world.agreed():
         for spec in (spec for spec in _saved(part.job, checkpoint.settings.save_contents) if spec != weights):
-            spans = strategy.centre_share if spec.place == "mpi" else part.updated if spec.sharded else None
+            if spec.category == "strategy" and not (spec.shared or keeps_replicas(part.job, checkpoint)):
+                continue  # It belongs to a replica that is gone.
+            held = part.lockstep_share if spec.sharded else None
+            spans = strategy.centre_share if spec.place == "mpi" else held
             state.load(_flat(engine, spec), checkpoint.source(_group(spec, replica)), spans)
     if checkpoint.settings.save_contents == "all":
         engine.optimizer.count = saved[replica]["count"]

@@ -3,8 +3,25 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from hpcopt.config.settings import StrategyConfig
+from hpcopt.strategy.choice import strategy_of
+
 _MOST_BARS = 12
 _BAR_WIDTH = 30
+
+
+def describe_strategy(settings: StrategyConfig, replicas: int) -> str:
+    if strategy_of(settings).lockstep:
+        return settings.strategy
+    every, delay, size = settings.sync_every, settings.overlap, settings.group_size
+    parts = {
+        f"{settings.strategy} every {every} step{'s' * (every > 1)}": True,
+        "by the carry rule": settings.carries,
+        f"as {settings.compress}": settings.compress != "none",
+        f"behind {delay} step{'s' * (delay > 1)}": delay,
+        f"between {replicas // size} group{'s' * (replicas > size)} of {size}": size > 1,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
 
 
 def warnings_about(totals: Mapping[str, Any]) -> Iterator[str]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hpcopt.backend.flat import walk
+from hpcopt.backend.flat import Flat, PartialFlat, walk
 from hpcopt.comm.window import Counter, Progress, Window
 from hpcopt.config.settings import Settings, StrategyConfig
 from hpcopt.layout.buffers import FP32, Buffer
-from hpcopt.layout.spans import intersect
 from hpcopt.layout.state import MODEL, StateSpec
-from hpcopt.strategy.base import Figures, Member, Strategy, Work
+from hpcopt.strategy.base import Figures, Strategy, Work
+from hpcopt.strategy.member import Member
 from hpcopt.strategy.shared_centre import SharedCentre
 
 
@@ -21,7 +21,7 @@ class AsyncSgd(Strategy):
     """A push's staleness is the number of other replicas' pushes that were admitted since its pull."""
 
     one_sided = True
-    centre: SharedCentre
+    centre: Flat
 
     @classmethod
     def defaults(cls, settings: StrategyConfig, replicas: int) -> dict[str, Any]:
@@ -50,8 +50,9 @@ class AsyncSgd(Strategy):
 
     def __init__(self, member: Member) -> None:
         super().__init__(member)
-        self.centre = SharedCentre(member)
-        self.centre_share = intersect(member.buckets, [self.centre.own_part])
+        self._shared = SharedCentre(member)
+        self.centre = PartialFlat(self._shared, member.buckets)
+        self.centre_share = member.spans_of([self._shared.own_part])
         self._counters = Window(member.world, 2, np.dtype(np.int64))
         self._claims, self._pushes = Counter(self._counters, 0), Counter(self._counters, 1)
         self._progress = Progress(member.world, threaded=member.peers.size > 1)
@@ -60,6 +61,10 @@ class AsyncSgd(Strategy):
         self._leads = member.replica.rank == 0
         self._tally: Tally[str] = Tally()
         self._histogram: Tally[int] = Tally()
+
+    @property
+    def sent(self) -> float:
+        return self._shared.window.moved
 
     def start(self, step: int, fresh_centre: bool) -> None:
         member = self.member
@@ -98,23 +103,31 @@ class AsyncSgd(Strategy):
             return self._pushes.read() - self._pushes_at_pull, False
         return before - self._pushes_at_pull, True
 
-    def push(self) -> Figures:
+    def _announce(self) -> tuple[Figures, float]:
+        """Counts a push, and returns its figures and its weight, which is zero if it is dropped."""
         member, settings = self.member, self.member.settings
         staleness, admitted = member.replica.bcast(self._admit() if self._leads else (0, False))
         self._local_steps = 0
         self._tally["pushes" if admitted else "dropped"] += 1
         if not admitted:
-            return {"dropped": True}
+            return {"dropped": True}, 0.0
         self._histogram[staleness] += 1
-        scale = settings.push_weight * settings.staleness_penalty ** max(
-            0, staleness - settings.expected_staleness
-        )
+        unexpected = max(0, staleness - settings.expected_staleness)
+        return {"staleness": staleness}, settings.push_weight * settings.staleness_penalty**unexpected
+
+    def _add_change(self, weight: float) -> None:
+        member = self.member
         for span, x, pulled in walk(member.owned, (member.state.master, "read"), (self._pulled, "read")):
-            change = self.centre.scratch[: span.size]
+            change = self._shared.scratch[: span.size]
             member.backend.ops.combine(change, 1.0, x, -1.0, pulled)
-            member.backend.ops.combine(change, scale, change)
-            self.centre.add_scratch(span)
-        return {"staleness": staleness}
+            member.backend.ops.combine(change, weight, change)
+            self._shared.add_scratch(member.packing.locate(span))
+
+    def push(self) -> Figures:
+        figures, weight = self._announce()
+        if weight:
+            self._add_change(weight)
+        return figures
 
     def pull_centre(self, whole: bool = False) -> None:
         member = self.member
@@ -123,9 +136,9 @@ class AsyncSgd(Strategy):
         self._pushes_at_pull = member.replica.bcast(self._pushes.read() if self._leads else 0)
         for _, centre, x in walk(member.owned, (self.centre, "read"), (member.state.master, "update")):
             member.backend.ops.combine(x, ratio, centre, 1 - ratio, x)
-        member.share_copies(member.state.master)
+        member.align_copies(member.state.master)
         member.copy(member.state.master, self._pulled)
-        member.round_weights()
+        member.publish()
 
     def meet(self, step: int, final: bool) -> Figures:
         self.reached = step
@@ -186,4 +199,4 @@ class AsyncSgd(Strategy):
         self.member.world.barrier()
         self._progress.close()
         self._counters.free()
-        self.centre.free()
+        self._shared.window.free()

@@ -1,56 +1,20 @@
-"""What a strategy is given, and what the training loop asks of it."""
+"""What the training loop asks of a strategy."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Flat, walk
 from hpcopt.backend.ops import Array
-from hpcopt.comm.group import Group
-from hpcopt.comm.transport import Transport
+from hpcopt.comm.transport import ring_bytes
 from hpcopt.config.settings import Settings, StrategyConfig
-from hpcopt.layout.buffers import Buffer
+from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.spans import Span
 from hpcopt.layout.state import StateSpec
-from hpcopt.optim.local import Pull, Trained
+from hpcopt.optim.local import Pull
+from hpcopt.strategy.member import Member
 
 Figures = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Member:
-    """One rank of one replica, as far as a strategy sees it."""
-
-    settings: StrategyConfig
-    backend: Backend
-    world: Group
-    replica: Group
-    peers: Group
-    """The ranks that hold this same shard, one in each replica."""
-    transport: Transport
-    """Among the peers."""
-    state: Trained
-    buckets: Sequence[Span]
-    """All of the state, in pieces no longer than a chunk."""
-    owned: Sequence[Span]
-    """The pieces that count once in the replica: all but its copies of other ranks' tensors."""
-    share_copies: Callable[[Flat], None]
-    """Overwrites every copy in the replica with its owner's values."""
-    flats: Mapping[str, Flat]
-    arrays: Mapping[str, Array]
-    """With `flats`, what the strategy declared."""
-
-    def copy(self, source: Flat, target: Flat, spans: Sequence[Span] | None = None) -> None:
-        for _, values, out in walk(
-            self.buckets if spans is None else spans, (source, "read"), (target, "write")
-        ):
-            self.backend.ops.combine(out, 1.0, values)
-
-    def round_weights(self) -> None:
-        """Brings the low-precision weights up to date with the master weights."""
-        if self.state.low:
-            self.copy(self.state.master, self.state.low)
 
 
 @dataclass(frozen=True)
@@ -72,6 +36,8 @@ class Strategy:
     """Whether replicas share one gradient, one loss and one optimizer state."""
     one_sided: ClassVar[bool] = False
     """Whether replicas exchange through MPI windows, each at its own pace, so that no run repeats another."""
+    carries: ClassVar[bool] = False
+    """Whether a replica may keep changes of its own through an exchange."""
     traffic: ClassVar[str] = "centre"
     """What travels between replicas."""
 
@@ -96,9 +62,24 @@ class Strategy:
         return 1 if cls.lockstep else settings.sync_every
 
     @classmethod
+    def sent_bytes(cls, settings: StrategyConfig, size: float, replicas: int) -> float:
+        """By one rank in one exchange, for `size` trained elements."""
+        return ring_bytes(replicas, FP32.itemsize * size)
+
+    @classmethod
+    def over_mpi(cls, settings: StrategyConfig) -> bool:
+        """Whether its traffic goes through host memory and MPI, even where NCCL could serve."""
+        return cls.one_sided
+
+    @classmethod
     def steps_past_centre(cls, settings: StrategyConfig, step: int) -> int:
         """Of an unfinished run at a meeting: the steps that only the replicas hold."""
         return 0
+
+    @classmethod
+    def fixed(cls, settings: StrategyConfig) -> set[str]:
+        """The settings that its memory depends on, so that they cannot change once it is built."""
+        return {"strategy", "sync_group", "compress", "topk_fraction", "overlap"}
 
     @classmethod
     def warnings(cls, settings: Settings, replicas: int) -> Iterator[str]:
@@ -114,6 +95,12 @@ class Strategy:
         self.centre_share = member.buckets
         self.reached = 0
         """The last step that this replica has worked on."""
+        self._sent = 0.0
+
+    @property
+    def sent(self) -> float:
+        """The bytes that this rank has moved between its peers and itself."""
+        return self._sent
 
     @property
     def pull(self) -> Pull | None:
@@ -150,17 +137,25 @@ class Strategy:
     def notice_edits(self) -> None:
         """The weights may have been changed outside a step."""
 
+    def complete(self) -> None:
+        """Called on all replicas before the centre is read. Waits for what is on its way there."""
+
     def settle(self) -> None:
-        """Called on all replicas. Afterwards the master weights, the centre and `totals` are the whole state."""
+        """Called on all replicas. Afterwards the declared state and `totals` hold everything."""
+        self.complete()
+
+    def _count_sum(self, values: Array) -> None:
+        self._sent += ring_bytes(self.member.peers.size, values.nbytes)
 
     def average(self) -> None:
         """Sets every replica, and the centre, to the replicas' mean. Called on all of them."""
         member = self.member
         for _, x in walk(member.buckets, (member.state.master, "update")):
             member.transport.all_reduce(x)
+            self._count_sum(x)
             member.backend.ops.combine(x, 1 / member.peers.size, x)
-        member.share_copies(member.state.master)
-        member.round_weights()
+        member.align_copies(member.state.master)
+        member.publish()
         if self.centre:
             member.copy(member.state.master, self.centre)
 

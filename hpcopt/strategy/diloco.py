@@ -10,6 +10,14 @@ from hpcopt.strategy.periodic import MOVE, Periodic
 OUTER_MOMENTUM = "outer_momentum"
 
 
+def outer_step(settings: StrategyConfig, replicas: int) -> SgdStep:
+    """From the replicas' summed change. The velocity starts as zeros, so no step needs to count as the first."""
+    return SgdStep(
+        settings.outer_learning_rate, settings.outer_momentum, dampening=0.0, nesterov=True,
+        weight_decay=0.0, count=2, gradient_scale=-1 / replicas,
+    )  # fmt: skip
+
+
 class Diloco(Periodic):
     """An exchange does d = mean(x) - c, v = m v - d, c += rate (d - m v), and then x = c."""
 
@@ -23,12 +31,8 @@ class Diloco(Periodic):
         return super().state(settings) + [momentum] * bool(settings.outer_momentum)
 
     def _exchange(self) -> None:
-        member, ops, settings = self.member, self.member.backend.ops, self.member.settings
-        # The velocity starts as zeros, so no step needs to count as the first.
-        outer = SgdStep(
-            settings.outer_learning_rate, settings.outer_momentum, dampening=0.0, nesterov=True,
-            weight_decay=0.0, count=2, gradient_scale=-1 / member.peers.size,
-        )  # fmt: skip
+        member, ops = self.member, self.member.backend.ops
+        outer = outer_step(member.settings, member.peers.size)
         for span, change, x, centre, velocity in self._summed_distances(member.flats.get(OUTER_MOMENTUM)):
             ops.combine(x, 1.0, centre)
             ops.sgd(x, change, velocity, outer, None)
@@ -36,6 +40,6 @@ class Diloco(Periodic):
             self._measure(span, change, MOVE)
             ops.combine(centre, 1.0, x)
         # Sums over replicas may round differently on each shard, and copies must stay equal.
-        member.share_copies(self.centre)
-        member.share_copies(member.state.master)
-        member.round_weights()
+        member.align_copies(self.centre)
+        member.align_copies(member.state.master)
+        member.publish()

@@ -11,7 +11,8 @@ from hpcopt.config.settings import Settings, StrategyConfig
 from hpcopt.layout.buffers import FP32, FP64, Buffer
 from hpcopt.layout.spans import Span, intersect
 from hpcopt.layout.state import MODEL, StateSpec
-from hpcopt.strategy.base import Figures, Member, Strategy
+from hpcopt.strategy.base import Figures, Strategy
+from hpcopt.strategy.member import Member
 
 SPREAD, MOVE = 0, 1
 _NEXT_CHUNK = "strategy.next_chunk"
@@ -93,6 +94,7 @@ class Periodic(Strategy, ABC):
         self.member.backend.ops.combine(distance, 1.0, x, -1.0, centre)
         self._measure(span, distance, SPREAD)
         self._before_sum(distance, x)
+        self._count_sum(distance)
         return distance
 
     def _measure(self, span: Span, values: Array, which: int) -> None:

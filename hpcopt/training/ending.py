@@ -38,8 +38,8 @@ def finish(session: Session, loop: Loop) -> Ending:
 
 
 def _check_final_model(session: Session, loop: Loop) -> None:
-    engine, world = session.engine, session.engine.ranks.world
-    updates = loop.step * (1 if engine.strategy.lockstep else session.job.grid.dp)
+    world = session.engine.ranks.world
+    updates = loop.step * (session.job.grid.dp // session.job.in_lockstep)
     if world.bcast(loop.totals.skipped) >= updates:
         loop.saver.fallback = None  # A resume would have no step left in which to do better.
         raise DivergenceError("No update was made, since no step had a finite loss and gradient.")

@@ -34,6 +34,7 @@ class Loop:
         self._last, self._deadline, resumed = self._settings.max_steps or 0, deadline, session.resumed
         self.step = session.first_step
         self.totals = Totals(**resumed.state.progress) if resumed else Totals()
+        self._sent_before = self.totals.sent_bytes
         self.saver = Saver(session)
         self.requests = Request.NONE
         """Those of the last meeting."""
@@ -54,6 +55,11 @@ class Loop:
         with self._session.display.training(self.step, self._last):
             while going:
                 going = self._run_period()
+        self._count_sent()
+
+    def _count_sent(self) -> None:
+        """Collective."""
+        self.totals.sent_bytes = self._sent_before + round(self._world.sum([self._engine.sent_bytes])[0])
 
     def _begin(self) -> bool:
         """Makes up for what the job before left undone at this step. Returns whether steps remain."""
@@ -134,7 +140,8 @@ class Loop:
         """Returns whether the work was done, rather than interrupted."""
         started, communicated = time.perf_counter(), self._world.clock.seconds
         batch, data = self._session.sequences_of(work.step), self._session.corpus.train
-        mine = share(batch.size, self._session.job.grid.dp, work.share)
+        ranks = self._engine.ranks
+        mine = share(batch.size, ranks.dp.size, work.share * ranks.group.size + ranks.group.rank)
         rate = learning_rate(self._settings, work.step, self._last)
         outcome = self._engine.step(self._reader(data.__getitem__, batch.start), mine, work.step, rate)
         if outcome.interrupted:
@@ -244,6 +251,7 @@ class Loop:
         excess = self.saver.excess_loss()
         # A stop saves even such weights, since fp16 may overflow on one sequence and not on the next.
         if stops or excess != NOT_FINITE:
+            self._count_sent()
             self.saver.save(self.step, excess, self.totals, self._log.ahead())
             self._unsaved = False
         self._deadline.saved(time.monotonic() - started)

@@ -52,8 +52,8 @@ class Meetings:
         return bool((self._pending() | self._agreed) & Request.URGENT)
 
     def summoned(self) -> bool:
-        """After each step, on all ranks of a replica. In lockstep a roll call follows anyway."""
-        return not self._lockstep and self._ranks.replica.bcast(bool(self._pending()))
+        """After each step, on all ranks of a sync group. In lockstep a roll call follows anyway."""
+        return not self._lockstep and self._ranks.member.bcast(bool(self._pending()))
 
     def roll_call(self, reached: int = 0, early: bool = False) -> tuple[int, bool, Request]:
         """Returns the furthest step, whether any replica came `early`, and all requests since `adjourn`."""

@@ -26,6 +26,8 @@ class Totals:
     skipped: int = 0
     """Updates left out because a gradient was not finite."""
     without_targets: int = 0
+    sent_bytes: int = 0
+    """Between replicas or sync groups, over all ranks, without MPI's own headers."""
     loss: float | None = None
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
@@ -59,8 +61,8 @@ class MetricsLog:
         """Only rank 0 has the `file`."""
         self._strategy, self._file, self._display, self.totals = engine.strategy, file, display, totals
         lockstep, self._world = engine.strategy.lockstep, engine.ranks.world
-        self._posts = engine.ranks.leads and not lockstep
-        self._expected = 1 if lockstep else engine.ranks.dp.size
+        self._posts = engine.ranks.member.rank == 0 and not lockstep
+        self._expected = 1 if lockstep else engine.ranks.peers.size
         self._mailbox = Mailbox(self._world, _TAG)
         self._results: defaultdict[int, list[Result]] = defaultdict(list)
         self._written = step

@@ -34,6 +34,7 @@ from hpcopt.store.hf.weights import base_weights
 from hpcopt.store.kept_tokenizer import files_to_keep
 from hpcopt.store.plan_file import write_plan
 from hpcopt.store.run_folder import EVAL_TOKENS, PLAN, TOKENS, RunFolder, holds_run
+from hpcopt.strategy.advice import describe_strategy
 from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Display, progress_bar
 from hpcopt.system.watchdog import Watchdog
@@ -136,7 +137,7 @@ class _Setup:
         source, base = self._find_model(settings)
         backend, settings, reason = open_device(settings.restating(model=source.name), world, node)
         job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
-        ranks = Ranks.arrange(world, node, job.grid)
+        ranks = Ranks.arrange(world, node, job.grid, job.settings.group_size)
         corpus, tokenizer_files = self._open_data(job.settings, source, path)
         job, sequences = self._with_length(job, corpus)
         self._describe(job, source, corpus, backend, reason, figures)
@@ -248,8 +249,7 @@ class _Setup:
             say(line)
         threads = f", {s.threads} thread{'s' * (s.threads > 1)} a rank" if backend.on_host else ""
         say(f"Device: {backend.description} ({reason}), {s.precision}{threads}")
-        exchange = "" if strategy_of(s).lockstep else f" every {s.sync_every} step{'s' * (s.sync_every > 1)}"
-        say(f"Layout: tp {grid.tp} x pp {grid.pp} x dp {grid.dp}, {s.strategy}{exchange}")
+        say(f"Layout: tp {grid.tp} x pp {grid.pp} x dp {grid.dp}, {describe_strategy(s, grid.dp)}")
         if switches := switches_in_use(s):
             say(f"  with {switches}")
         say(describe_fit(figures))
@@ -258,7 +258,7 @@ class _Setup:
             f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
         )
         for text in (
-            *strategy_of(s).warnings(s, grid.dp),
+            *strategy_of(s).warnings(s, job.members),
             *setup_warnings(job, source.name, len(corpus.held_out)),
         ):
             self._display.warn(text)

@@ -11,6 +11,7 @@ import h5py
 from hpcopt import __version__
 from hpcopt.comm.mpi import library_version
 from hpcopt.hdf5.writer import route
+from hpcopt.layout.buffers import format_bytes
 from hpcopt.plan.memory import savings
 from hpcopt.strategy.advice import describe_totals, warnings_about
 from hpcopt.system.console import format_loss, format_seconds
@@ -69,6 +70,9 @@ def describe_summary(summary: Mapping[str, Any], warn: Callable[[str], None]) ->
     if summary["settings"]["device"] != "cpu" and summary["transports"]:
         yield "Transports: " + "; ".join(f"{what} over {how}" for what, how in summary["transports"].items())
     yield from describe_memory(summary["ranks"], summary["saved_bytes"])
+    if summary["sent_bytes"]:
+        between = "sync groups" if summary["settings"]["sync_group"] != "1" else "replicas"
+        yield f"Sent between {between}: {format_bytes(summary['sent_bytes'])}"
     if summary["skipped"]:
         yield f"Updates skipped for a gradient that was not finite: {summary['skipped']:,}"
     if summary["without_targets"]:

@@ -20,6 +20,9 @@ def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:
         ),
     }
     others = {
+        "--sync-group puts all replicas into one group, which has nobody to exchange with. Use --strategy sync.": (
+            s.group_size == grid.dp > 1
+        ),
         "There is no --data, so these weights are trained on the sources of Python's standard library.": (
             not s.data and not s.from_scratch
         ),

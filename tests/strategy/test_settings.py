@@ -17,11 +17,18 @@ RULES = {
     "mean": {"strategy": "easgd", "easgd_rule": "mean"},
     "async": {"strategy": "async"},
     "diloco": {"strategy": "diloco"},
+    "carry": {"strategy": "easgd", "easgd_rule": "carry"},
+    "topk": {"strategy": "easgd", "compress": "topk"},
 }
 USED_BY = {
-    "sync_every": (3, "paper mean async diloco"),
-    "save_contents": ("centre", "paper mean async diloco"),
-    "easgd_rule": ("mean", "paper mean"),
+    "sync_every": (3, "paper mean async diloco carry topk"),
+    "save_contents": ("centre", "paper mean async diloco carry topk"),
+    "easgd_rule": ("carry", "paper mean carry topk"),
+    "easgd_alpha": (0.5, "carry topk"),
+    "sync_group": ("node", "paper async diloco carry topk"),
+    "compress": ("int4", "paper async diloco carry topk"),
+    "topk_fraction": (0.1, "topk"),
+    "overlap": (1, "paper async diloco carry topk"),
     "easgd_beta": (0.5, "paper"),
     "easgd_rho": (0.5, "mean"),
     "max_staleness": (3, "async"),
@@ -30,8 +37,8 @@ USED_BY = {
     "push_weight": (0.5, "async"),
     "no_bounded_staleness": (True, "async"),
     "mixing_ratio": ("auto", "async"),
-    "outer_learning_rate": (0.7, "diloco"),
-    "outer_momentum": (0.0, "diloco"),
+    "outer_learning_rate": (0.7, "diloco carry topk"),
+    "outer_momentum": (0.0, "diloco carry topk"),
 }
 
 
@@ -43,7 +50,7 @@ def test_a_flag_that_the_rule_would_ignore_is_refused(rule):
         if rule in users.split():
             check_settings(chosen)
         else:
-            with pytest.raises(InputError, match=f"{flag(name)} would be ignored"):
+            with pytest.raises(InputError, match=f"{flag(name)} (would be ignored|shares it out)"):
                 check_settings(chosen)
 
 
@@ -55,6 +62,10 @@ def test_a_flag_that_the_rule_would_ignore_is_refused(rule):
         *(("sync", {"slowdown": text}) for text in ("3", "1:0.5", "-1:2", "1:inf", "a:b", "1:2:3")),
         ("async", {"max_staleness": 3, "no_bounded_staleness": True}),
         ("diloco", {"outer_momentum": 1.0}),
+        *(("carry", {"sync_group": text}) for text in ("0", "-2", "1.5", "nodes", "9" * 20)),
+        ("carry", {"overlap": 3, "sync_every": 2}),
+        ("carry", {"zero": True}),
+        ("paper", {"compress": "int8", "easgd_rule": "paper"}),
         ("paper", {"save_contents": "centre", "save_every": "0"}),
         ("sync", {"keep_checkpoints": 2, "save_every": "0"}),
     ],

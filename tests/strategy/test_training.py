@@ -89,7 +89,9 @@ def _watched(world, values):
 
     def closing(engine):
         arrays, seen["at"] = engine.memory.arrays, engine.part.position
-        flats = [arrays[name] for name in ("trained", "master", "centre") if name in arrays]
+        # Under the carry rule only a tensor's owner keeps its centre.
+        names = ("trained", "master", *["centre"] * (not engine.strategy.carries))
+        flats = [arrays[name] for name in names if name in arrays]
         for kind, spans in (("replicated", replicated_spans), ("tied", tied_spans)):
             seen[kind] = b"".join(flat[span.slice].tobytes() for flat in flats for span in spans(engine.part))
         close(engine)
@@ -107,6 +109,8 @@ def _watched(world, values):
         ("diloco", {"precision": "fp16", "offload": "optimizer"}),
         ("async", {"precision": "bf16", "mixing_ratio": "0.5"}),
         ("async", SGD | {"max_staleness": 0}),
+        ("diloco", {"precision": "bf16", "compress": "topk", "overlap": 1, "stop_after": 9, "eval_every": 9}),
+        ("async", {"precision": "bf16", "compress": "int4", "overlap": 1}),
     ],
 )
 def test_copies_stay_identical_under_tp_and_pp(train, cluster, rule, values):

@@ -1,5 +1,7 @@
 """Operations on flat state on the shipped kernels."""
 
+from typing import Any
+
 from hpcopt.backend.cuda.compiler import CODEC_THREADS
 from hpcopt.backend.cuda.launch import WARP, Kernels, blocks_for
 from hpcopt.backend.cuda.libraries import STREAM, address, cupy
@@ -63,16 +65,13 @@ class FusedUpdates:
         """Gives each block of values that many threads."""
         blocks = codec.blocks(values.size)
         assert values.dtype == FP32 and packed.size >= blocks * codec.block_bytes
+        name, layout = "ints", [codec.code_bits]
         if codec.kind == "topk":
-            name, layout = (
-                "topk",
-                [codec.block_bytes // 4, codec.bitmap_start // 4, codec.kept, codec.low_bits],
-            )
-        else:
-            name, layout = "ints", [codec.code_bits]
-        grid = blocks_for(blocks * threads, CODEC_THREADS), CODEC_THREADS
-        arguments = (address(values),), values.size, address(packed), *layout, *rest
-        self._launch(f"{action}_{name}", self._dtype, *grid, *arguments)
+            name, layout = "topk", [codec.block_bytes // 4, codec.bitmap_start // 4]
+            layout += [codec.kept, codec.low_bits]
+        grid = blocks_for(blocks * threads, CODEC_THREADS)
+        arguments: list[Any] = [(address(values),), values.size, address(packed), *layout, *rest]
+        self._launch(f"{action}_{name}", self._dtype, grid, CODEC_THREADS, *arguments)
 
     def pack(self, x: Array, codec: Codec, packed: Array) -> None:
         self._run_codec("pack", CODEC_THREADS if codec.kind == "topk" else WARP, x, codec, packed)

@@ -1,0 +1,224 @@
+"""Two ways for AsyncSGD's push and pull to travel while a replica computes."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from hpcopt.backend.ops import Array
+from hpcopt.comm.window import Window
+from hpcopt.layout.buffers import BF16, BYTE, FP32, Buffer
+from hpcopt.layout.codec import Codec
+from hpcopt.layout.spans import Span, cut
+from hpcopt.strategy.member import Member
+from hpcopt.strategy.shared_centre import SharedCentre
+
+_OUT, _IN, _RECEIVED = "strategy.outgoing", "strategy.incoming", "strategy.received"
+_PACKED, _NARROW = "strategy.packed", "strategy.narrow"
+_WEIGHT_BYTES = FP32.itemsize
+
+
+class Courier(Protocol):
+    """An exchange is `begin`, `stage` for every piece, `launch`, `finish`, and `fetch` for every piece."""
+
+    pieces: Sequence[Span]
+    windows: Sequence[Window]
+    """Beside the centre's."""
+
+    def begin(self, weight: float, number: int) -> None:
+        """Of this replica's pushes, counted from 1. A dropped one has weight zero, and the number before."""
+
+    def stage(self, piece: Span, change: Array) -> None:
+        """Leaves in `change` what will be sent of it."""
+
+    def launch(self) -> None: ...
+
+    def finish(self) -> int | None:
+        """Waits. Returns how many of the others' pushes the pull holds, unless it holds all before `launch`."""
+
+    def fetch(self, piece: Span, out: Array) -> None:
+        """The centre, with this replica's push."""
+
+    def serve(self) -> None:
+        """Does what other replicas need of this one."""
+
+    def reset(self, pushes: Sequence[int]) -> None:
+        """The centre is at rest, and holds so many pushes of each replica."""
+
+
+class PlainCourier:
+    """Adds to the centre and reads it, as without overlap, but flushes later."""
+
+    windows: Sequence[Window] = ()
+
+    @staticmethod
+    def buffers(size: int) -> list[Buffer]:
+        return [Buffer(name, (size,), FP32, "strategy", "host") for name in (_OUT, _IN)]
+
+    def __init__(self, member: Member, centre: SharedCentre) -> None:
+        self._backend, self._centre, self._weight = member.backend, centre, 0.0
+        self._out, self._in = member.arrays[_OUT], member.arrays[_IN]
+        self.pieces: Sequence[Span] = list(cut([Span(0, member.packing.size)], len(centre.scratch)))
+
+    def begin(self, weight: float, number: int) -> None:
+        self._weight = weight
+
+    def stage(self, piece: Span, change: Array) -> None:
+        weighted = self._centre.scratch[: piece.size]
+        self._backend.ops.combine(weighted, self._weight, change)
+        self._backend.download(weighted, self._out[piece.slice]).wait()
+
+    def launch(self) -> None:
+        window = self._centre.window
+        window.defer()
+        for owner, part in self._centre.parts:
+            for piece in cut([part], len(self._centre.scratch)):
+                if self._weight:  # MPI keeps one rank's accesses to an element in order.
+                    window.add(owner, piece.start - part.start, self._out[piece.slice])
+                window.read(owner, piece.start - part.start, self._in[piece.slice])
+
+    def finish(self) -> None:
+        self._centre.window.flush()
+
+    def fetch(self, piece: Span, out: Array) -> None:
+        self._backend.upload(self._in[piece.slice], out).wait()
+
+    def serve(self) -> None:
+        pass
+
+    def reset(self, pushes: Sequence[int]) -> None:
+        pass
+
+
+class PackedCourier:
+    """MPI cannot add packed values, so a part's owner does: it finds them in its inbox, between two layers.
+
+    It also keeps a bf16 mirror of its part, which is what the others pull. Beside these it shows a ledger: how
+    many pushes the mirror holds in all, how many of each sender, and each sender's latest notice. A notice is
+    the push's number and its CRC, since MPI may deliver it before the push itself.
+    """
+
+    @staticmethod
+    def buffers(codec: Codec, size: int, chunk: int, replicas: int) -> list[Buffer]:
+        part = -(-size // replicas)
+        count = -(-part // chunk)
+        length = -(-part // count)
+        packed = codec.blocks(length) * codec.block_bytes
+        message = _WEIGHT_BYTES + count * packed
+        return [
+            Buffer(_PACKED, (packed,), BYTE, "strategy"),
+            Buffer(_NARROW, (length,), BF16, "strategy"),
+            Buffer(_OUT, (replicas, message), BYTE, "strategy", "host"),
+            Buffer(_RECEIVED, (message,), BYTE, "strategy", "host"),
+            Buffer(_IN, (size,), BF16, "strategy", "host"),
+            Buffer("strategy.host_narrow", (length,), BF16, "strategy", "host"),
+            Buffer("strategy.inbox", (replicas, message), BYTE, "strategy", "mpi"),
+            Buffer("strategy.mirror", (part,), BF16, "strategy", "mpi"),
+        ]
+
+    def __init__(self, member: Member, centre: SharedCentre, codec: Codec) -> None:
+        arrays, world, replicas = member.arrays, member.world, member.peers.size
+        self._backend, self._centre, self._codec, self._arrays = member.backend, centre, codec, arrays
+        self._rank, self._index = world.rank, member.peers.rank
+        self._out, self._in, self._packed = arrays[_OUT], arrays[_IN], arrays[_PACKED]
+        by_owner = [list(cut([part], len(arrays[_NARROW]))) for _, part in centre.parts]
+        self._own_pieces = by_owner[self._index]
+        self._places = {piece: (i, n) for i, pieces in enumerate(by_owner) for n, piece in enumerate(pieces)}
+        self.pieces: Sequence[Span] = list(self._places)
+        self._inbox, self._mirror, self._ledger = (
+            Window(world, self._out.size, BYTE),
+            Window(world, centre.parts[0][1].size, np.dtype(np.uint16)),
+            Window(world, 1 + 2 * replicas, np.dtype(np.int64)),
+        )
+        self.windows: Sequence[Window] = (self._inbox, self._mirror, self._ledger)
+        self._added, self._notices, self._posted, self._totals, self._mine = np.zeros((5, replicas), np.int64)
+        self._sending = self._unseen = np.zeros(replicas, bool)
+        self._number = 0
+
+    def _slot(self, message: Array, position: int) -> Array:
+        return message[_WEIGHT_BYTES + position * len(self._packed) :][: len(self._packed)]
+
+    def _add_from(self, message: Array, position: int, out: Array) -> None:
+        weight = float(message[:_WEIGHT_BYTES].view(FP32)[0])
+        self._backend.upload(self._slot(message, position), self._packed).wait()
+        self._backend.ops.unpack(self._packed_for(out), self._codec, weight, out)
+
+    def _packed_for(self, values: Array) -> Array:
+        return self._packed[: self._codec.blocks(len(values)) * self._codec.block_bytes]
+
+    def begin(self, weight: float, number: int) -> None:
+        """Where an owner has not yet taken the last push, that part of the change stays in the replica."""
+        with self._ledger.together():
+            for i, (owner, _) in enumerate(self._centre.parts):
+                self._ledger.read(owner, 0, self._totals[i : i + 1])
+                self._ledger.read(owner, 1 + self._index, self._mine[i : i + 1])
+        waiting = self._mine < self._posted >> 32
+        # A dropped push still tells an owner who was passed over, or its ledger would lag for good.
+        self._sending, self._number = ~waiting & (self._posted >> 32 < number), number
+        self._unseen = waiting | self._sending
+        self._out[self._sending, :_WEIGHT_BYTES] = np.array([weight], FP32).view(BYTE)
+
+    def stage(self, piece: Span, change: Array) -> None:
+        ops, (index, position) = self._backend.ops, self._places[piece]
+        if not self._sending[index]:
+            ops.fill_zero(change)
+            return
+        ops.pack(change, self._codec, self._packed_for(change))
+        self._backend.download(self._packed, self._slot(self._out[index], position)).wait()
+        ops.fill_zero(change)
+        ops.unpack(self._packed_for(change), self._codec, 1.0, change)
+
+    def launch(self) -> None:
+        """The mirrors are read first, so `fetch` knows that they lack this push."""
+        for window in self.windows:
+            window.defer()
+        for piece, (index, _) in self._places.items():
+            owner, part = self._centre.parts[index]
+            self._mirror.read(owner, piece.start - part.start, self._in[piece.slice].view(np.uint16))
+        for index in np.flatnonzero(self._sending).tolist():
+            owner, message = self._centre.parts[index][0], self._out[index]
+            self._posted[index] = self._number << 32 | zlib.crc32(message)
+            self._inbox.write(owner, self._index * len(message), message)
+            self._ledger.write(owner, 1 + len(self._added) + self._index, self._posted[index : index + 1])
+
+    def finish(self) -> int:
+        for window in self.windows:
+            window.flush()
+        return int((self._totals - self._mine).min())
+
+    def fetch(self, piece: Span, out: Array) -> None:
+        narrow, (index, position) = self._arrays[_NARROW][: piece.size], self._places[piece]
+        self._backend.upload(self._in[piece.slice], narrow).wait()
+        self._backend.ops.combine(out, 1.0, narrow)
+        if self._unseen[index]:
+            self._add_from(self._out[index], position, out)
+
+    def serve(self) -> None:
+        message, centre, changed = self._arrays[_RECEIVED], self._centre, False
+        self._ledger.read(self._rank, 1 + len(self._added), self._notices)
+        for sender in np.flatnonzero(self._notices >> 32 > self._added).tolist():
+            self._inbox.read(self._rank, sender * len(message), message)
+            number, crc = divmod(int(self._notices[sender]), 1 << 32)
+            if zlib.crc32(message) != crc:
+                continue
+            for position, piece in enumerate(self._own_pieces):
+                self._backend.ops.fill_zero(centre.scratch[: piece.size])
+                self._add_from(message, position, centre.scratch[: piece.size])
+                centre.add_scratch(piece)
+            self._added[sender], changed = number, True
+        if changed:
+            self._show()
+
+    def _show(self) -> None:
+        for piece in self._own_pieces:
+            narrow, host = (self._arrays[name][: piece.size] for name in (_NARROW, "strategy.host_narrow"))
+            with self._centre.open(piece, "read") as values:
+                self._backend.ops.combine(narrow, 1.0, values)
+            self._backend.download(narrow, host).wait()
+            self._mirror.write(self._rank, piece.start - self._centre.own_part.start, host.view(np.uint16))
+        self._ledger.write(self._rank, 0, np.append(self._added.sum(), self._added))
+
+    def reset(self, pushes: Sequence[int]) -> None:
+        self._added[:] = pushes
+        self._show()

@@ -1,0 +1,106 @@
+"""What a strategy is given."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hpcopt.backend.base import Backend
+from hpcopt.backend.flat import Access, Flat, PartialFlat, walk
+from hpcopt.backend.ops import Array
+from hpcopt.comm.group import Group
+from hpcopt.comm.transport import Transport
+from hpcopt.config.settings import StrategyConfig
+from hpcopt.layout.spans import Packing, Span, intersect, shares
+from hpcopt.optim.gradient_sum import gather_shares
+from hpcopt.optim.local import Trained
+
+
+@dataclass(frozen=True)
+class Member:
+    """One rank of one replica. A sync group counts as one replica, and each of its ranks exchanges a share."""
+
+    settings: StrategyConfig
+    backend: Backend
+    world: Group
+    replica: Group
+    peers: Group
+    """The ranks that exchange this same share, one in each replica."""
+    transport: Transport
+    """Among the peers."""
+    group: Transport
+    """Among the ranks of the sync group that hold this same shard."""
+    state: Trained
+    all_buckets: Sequence[Span]
+    """All of the state, in pieces no longer than a chunk."""
+    all_owned: Sequence[Span]
+    """The pieces that count once in the model: all but its copies of other ranks' tensors."""
+    share_copies: Callable[[Flat], None]
+    """Overwrites every copy in a whole flat with its owner's values."""
+    flats: Mapping[str, Flat]
+    arrays: Mapping[str, Array]
+    """With `flats`, what the strategy declared."""
+
+    @cached_property
+    def buckets(self) -> list[Span]:
+        """This rank's share."""
+        return shares(self.all_buckets, self.group.size, self.group.rank)
+
+    @cached_property
+    def owned(self) -> list[Span]:
+        return intersect(self.all_owned, self.buckets)
+
+    @cached_property
+    def packing(self) -> Packing:
+        """The share without its gaps. A *piece* is a range of that."""
+        return Packing(self.buckets)
+
+    @cached_property
+    def _places(self) -> list[Span]:
+        return [self.packing.locate(span) for span in self.owned]
+
+    def _within(self, piece: Span) -> Iterator[tuple[Span, slice]]:
+        for index in range(max(0, bisect_right(self._places, (piece.start,)) - 1), len(self._places)):
+            place = self._places[index]
+            if place.start >= piece.stop:
+                return
+            if (both := place.overlap(piece)).size:
+                yield both.shifted(self.owned[index].start - place.start), both.shifted(-piece.start).slice
+
+    def spans_of(self, pieces: Sequence[Span]) -> list[Span]:
+        """What this rank owns of them."""
+        return [span for piece in pieces for span, _ in self._within(piece)]
+
+    def walk(self, piece: Span, *uses: tuple[Flat | None, Access]) -> Iterator[tuple[Array, ...]]:
+        """Yields each owned part of the piece: where it lies within that, and that part of every flat."""
+        places = dict(self._within(piece))
+        for span, *parts in walk(list(places), *uses):
+            yield places[span], *parts
+
+    def copy(self, source: Flat, target: Flat, spans: Sequence[Span] | None = None) -> None:
+        for _, values, out in walk(
+            self.buckets if spans is None else spans, (source, "read"), (target, "write")
+        ):
+            self.backend.ops.combine(out, 1.0, values)
+
+    def align_copies(self, flat: Flat) -> None:
+        """In a sync group a copy and its owner may lie in different shares, so `publish` does this there."""
+        if self.group.size == 1:
+            self.share_copies(flat)
+
+    def gather(self, flat: Flat) -> None:
+        """Makes a flat whole, from what each rank of the replica owns of it."""
+        if self.group.size > 1:
+            gather_shares(flat, self.all_buckets, self.group)
+        self.share_copies(flat)
+
+    def publish(self, spans: Sequence[Span] | None = None) -> None:
+        """Brings the weights that the model computes with up to date with this share of the master weights."""
+        master, low = self.state.master, self.state.low
+        if self.group.size > 1 and not isinstance(master, PartialFlat):
+            self.gather(master)
+            spans = self.all_buckets
+        if low:
+            self.copy(master, low, spans)
+            if isinstance(master, PartialFlat):
+                self.gather(low)
