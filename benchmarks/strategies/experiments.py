@@ -1,85 +1,70 @@
-"""Each experiment's runs, and its table and plot."""
+"""Each experiment's runs."""
 
-from statistics import mean
+from argparse import Namespace
+from collections.abc import Iterator
 
 from benchmarks.strategies.runs import Run
 
-STRATEGIES = ("easgd", "async", "diloco")
-SEEDS = (0, 1, 2)
-_COLOURS = {
-    "sync": "black",
-    "alone": "grey",
-    "easgd": "tab:blue",
-    "async": "tab:orange",
-    "diloco": "tab:green",
+SYNC = "--learning-rate 3e-3 --adam-beta1 0.7"
+"""The best of five settings on the built-in text."""
+_RATE = "--learning-rate 2e-3"
+PACKED = {
+    "int4": "--strategy easgd --compress int4",
+    "topk": "--strategy easgd --compress topk --overlap 1",
 }
+Runs = Iterator[tuple[str, Run]]
 
 
-def _equal_tokens(folder, replicas, seeds, common):
-    """Sync's result does not depend on the number of ranks."""
-    kinds = {"sync": (4, ""), "alone": (1, f"--global-batch-size {16 // replicas}")}
-    kinds |= {name: (replicas, f"--strategy {name}") for name in STRATEGIES}
-    return {
-        f"{name}-{seed}": Run(folder / f"{name}-{seed}", ranks, f"{flags} --seed {seed} {common}")
-        for seed in seeds
-        for name, (ranks, flags) in kinds.items()
+def convergence(args: Namespace) -> Runs:
+    """Names are KIND.TEXT.SEED. The first text and seed cross a network, whose interfaces count the bytes."""
+    kinds = {name: (4, f"{flags} {_RATE}") for name, flags in PACKED.items()}
+    kinds |= {
+        "async": (4, f"--strategy async {_RATE}"),
+        "async-overlap": (4, f"--strategy async --overlap 1 --compress int8 {_RATE}"),
+        "4-groups-of-4": (16, f"{PACKED['int4']} --sync-group node {_RATE}"),
+        "16-replicas": (16, f"{PACKED['int4']} {_RATE}"),
     }
+    texts = {"built-in": "", **({"other": f"--data {args.text}"} if args.text else {})}
+    common = "--max-steps 1000 --global-batch-size 32 --seq-len 64 --adam-beta2 0.99 --eval-every 200"
+    for seed in (0, 1):
+        for text, data in texts.items():
+            counted = (text, seed) == ("built-in", 0)
+            # Sync's result does not depend on the number of ranks.
+            for kind, (ranks, flags) in ({"sync": (4 if counted else 1, SYNC)} | kinds).items():
+                hosts, name = 4 if "group" in kind else ranks, f"{kind}.{text}.{seed}"
+                if counted or ranks <= 4:
+                    flags = f"{flags} {data} --seed {seed} {common}"
+                    yield name, Run(args.folder / name, ranks, flags, hosts * counted)
 
 
-def _timed(folder, common, kinds):
-    return {name: Run(folder / name, 2, f"--threads 1 {common} {flags}") for name, flags in kinds.items()}
+def fine_tuning(args: Namespace) -> Runs:
+    common = f"--model HuggingFaceTB/SmolLM2-135M --data {args.text} --prompt-column question "
+    common += "--completion-column answer --seq-len 256 --global-batch-size 2 --max-steps 36 "
+    common += "--learning-rate 1e-4 --adam-beta2 0.99 --val-split 0.02 --eval-every 0 --save-contents "
+    for kind, flags in (
+        {"sync": "all --adam-beta1 0.7"} | {k: f"centre {f}" for k, f in PACKED.items()}
+    ).items():
+        yield f"{kind}.gsm8k.0", Run(args.folder / kind, 2, common + flags)
 
 
-def runs_of(experiment, folder):
-    if experiment == "convergence":
-        return _equal_tokens(folder, 4, SEEDS, "--eval-every 100")
-    if experiment == "sixteen":
-        return _equal_tokens(folder, 16, SEEDS[:1], "--max-steps 100 --eval-every 50")
-    if experiment == "slowed":
-        return _timed(
-            folder,
-            "--seq-len 64 --slowdown 1:3 --eval-every 30",
-            {"sync": "", "async": "--strategy async"},
-        )
-    periodic = {f"easgd-{tau}": f"--strategy easgd --sync-every {tau}" for tau in (4, 10)}
-    return _timed(folder, "--seq-len 32 --eval-every 30", {"sync": "", **periodic})
+def slowed(args: Namespace) -> Runs:
+    for name in ("sync", "async"):
+        flags = f"--strategy {name} --seq-len 64 --slowdown 1:3 --eval-every 30"
+        yield name, Run(args.folder / name, 2, flags)
 
 
-def report_losses(runs, axes):
-    kinds = {}
-    for name, run in runs.items():
-        kind, seed = name.split("-")
-        if f"sync-{seed}" in runs:
-            kinds.setdefault(kind, {})[run] = runs[f"sync-{seed}"].loss
-    print("| run | held-out loss by seed | mean | above sync |\n|---|---|---|---|")
-    for name, seeds in kinds.items():
-        loss, best = mean(run.loss for run in seeds), mean(seeds.values())
-        print(
-            f"| {name} | {', '.join(f'{run.loss:.3f}' for run in seeds)} | {loss:.3f} | {loss / best - 1:+.1%} |"
-        )
-        for run in seeds:
-            steps, _, losses = zip(*run.curve(), strict=True)
-            label = name if run is next(iter(seeds)) else None
-            axes.plot(steps, losses, marker=".", linewidth=0.9, color=_COLOURS[name], label=label)
-    axes.set(xlabel="step", ylabel="held-out loss")
-
-
-def report_times(runs, axes):
-    sync, drawn = runs["sync"], set()
-    print(
-        "| run | tokens/s | communicating | final held-out loss | seconds to it | sync's seconds to it | sooner |"
-    )
-    print("|---" * 7 + "|")
-    for name, run in runs.items():
-        loss, kind = max(run.loss, sync.loss), name.partition("-")[0]
-        own, theirs = run.seconds_to(loss), sync.seconds_to(loss)
-        print(
-            f"| {name} | {run.summary['tokens_per_s']:,.0f} | {run.communicating:.0%} | {run.loss:.3f} "
-            f"| {own:.0f} | {theirs:.0f} | {theirs / own:.2f}x |"
-        )
-        _, seconds, losses = zip(*run.curve(), strict=True)
-        axes.plot(
-            seconds, losses, "--" if kind in drawn else "-", marker=".", color=_COLOURS[kind], label=name
-        )
-        drawn.add(kind)
-    axes.set(xlabel="seconds of training", ylabel="held-out loss", xlim=(0, None))
+def slow_link(args: Namespace) -> Runs:
+    """A name that ends in -unlimited has the same network without its limit."""
+    common = "--seq-len 32 --max-steps 300 --eval-every 30 --val-split 0.002 --adam-beta2 0.99"
+    kinds = {
+        "sync": SYNC,
+        "int4": f"{PACKED['int4']} --overlap 1 {_RATE}",
+        "topk": f"{PACKED['topk']} {_RATE}",
+    }
+    for name, flags in kinds.items():
+        yield name, Run(args.folder / name, 2, f"{common} {flags}", 2, args.mbit)
+        if name != "sync":
+            yield f"{name}-unlimited", Run(args.folder / f"{name}-unlimited", 2, f"{common} {flags}", 2)
+    for rank in (4, 16):
+        flags, name = f"{common} {SYNC} --powersgd-rank {rank}", f"powersgd-{rank}"
+        yield name, Run(args.folder / name, 2, flags, 2, args.mbit, "benchmarks.strategies.powersgd")
