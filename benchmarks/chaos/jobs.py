@@ -36,6 +36,9 @@ SCENARIOS = (
     Scenario(2, "--tp 1 --pp 2 --method lora --lora-dropout 0.1 --offload optimizer"),
     Scenario(3, "--tp 1 --pp 1 --strategy async --sync-every 2"),
     Scenario(4, "--tp 1 --pp 2 --strategy diloco --sync-every 4 --recompute 1"),
+    Scenario(2, "--tp 1 --pp 1 --strategy easgd --compress topk --overlap 2"),
+    Scenario(4, "--tp 1 --pp 1 --strategy easgd --compress int4 --overlap 1 --sync-group 2 --zero"),
+    Scenario(2, "--tp 1 --pp 1 --strategy async --compress int8 --overlap 1"),
 )
 
 

@@ -51,7 +51,13 @@ CHECKS = [
     like_cpu("NCCL, TP 2 x DP 2", f"{_NCCL} --tp 2 --sequence-parallel", ranks=4, cards=4),
     like_cpu("TP 2 x DP 2, sync", "--precision fp32 --tp 2", ranks=4),
     like_cpu("TP 2 x DP 2, easgd", "--precision fp32 --tp 2 --strategy easgd --sync-every 2", ranks=4),
-    Check("TP 2 x DP 2, async", training.asynchronous),
+    Check("TP 2 x DP 2, async", partial(training.learns, flags="--tp 2 --strategy async --sync-every 2")),
+    like_cpu("sync groups", "--precision fp32 --strategy easgd --overlap 1 --sync-group 2 --zero", ranks=4),
+    like_cpu(
+        "NCCL, sync groups", f"{_NCCL} --strategy diloco --sync-every 2 --sync-group 2", ranks=4, cards=4
+    ),
+    Check("easgd, topk", partial(training.learns, flags="--strategy easgd --compress topk --overlap 1")),
+    Check("async, int8", partial(training.learns, flags="--strategy async --compress int8 --overlap 1")),
     operations("fp32"),
     operations("fp16"),
     Check(speed.PACKED, speed.packed, 120),

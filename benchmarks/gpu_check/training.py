@@ -69,7 +69,8 @@ def like_cpu(trial: Trial, flags: str, ranks: int, cards: int) -> str:
 
 def main_job(trial: Trial, transport: str) -> str:
     """`make train`, cut short, on all cards: two exchanges, a held-out loss and a checkpoint."""
-    flags = ["--tp", 2, "--strategy", "easgd", "--transport", transport, "--max-steps", STEPS]
+    flags = ["--tp", 2, "--strategy", "easgd", "--easgd-rule", "carry", "--transport", transport]
+    flags += ["--max-steps", STEPS]
     flags += ["--seq-len", min(trial.args.seq_len, 128), "--val-split", 0.0001, *RATE]
     gpu, cpu, found = _compare(trial, flags, ranks=8, cards=8)
     gap = _gap([gpu.summary["eval_loss"]], [cpu.summary["eval_loss"]])
@@ -79,10 +80,9 @@ def main_job(trial: Trial, transport: str) -> str:
     return found
 
 
-def asynchronous(trial: Trial) -> str:
-    """The order of the pushes varies, so no other run has the same losses."""
-    flags = "--tp", 2, "--strategy", "async", "--sync-every", 2, "--save-every", 0
-    return _learns(trial, trial.train("gpu", *_counting(trial), *flags, ranks=4))
+def learns(trial: Trial, flags: str) -> str:
+    """For runs whose losses no other run has: the order of pushes varies, and rounding decides what is packed."""
+    return _learns(trial, trial.train("gpu", *_counting(trial), *flags.split(), "--save-every", 0, ranks=4))
 
 
 def resume(trial: Trial) -> str:

@@ -30,13 +30,14 @@ UNITS = {
     "train.tokens_per_s": "tokens/s",
     "train.mfu": "share",
     "train.comm_share": "share",
+    "train.sent_bytes": "B",
     "train.efficiency": "share",
     "train.best_matmul": "FLOP/s",
 }
 
 
 def lower_is_better(name: str) -> bool:
-    return UNITS[name] == "s" or name == "train.comm_share"
+    return UNITS[name] in ("s", "B") or name == "train.comm_share"
 
 
 def figure(

@@ -89,12 +89,13 @@ def measure_scaling(rig: Rig, workload: BenchModel) -> None:
     machine = rig.world.bcast(rig.benchmark.machine)
     done: dict[Trial, Steps] = {}
     matmul_rates: dict[Trial, float] = {}
+    sent: dict[Trial, float] = {}
     alone: dict[str, float] = {}
     for scaling, trial in trials(workload.spec, rig.nodes, strong_sequences):
         if trial not in done:
             folder = workload.folder / f"train-{len(done)}"
             run = partial(_run, rig, workload, trial, folder)
-            done[trial], matmul_rates[trial] = rig.on_ranks(list(range(trial.ranks)), run)
+            done[trial], matmul_rates[trial], sent[trial] = rig.on_ranks(list(range(trial.ranks)), run)
             rig.check(rig.world, _is_right(trial, done, rig.settings.precision), f"Training as {trial}")
         labels: dict[str, Label] = {"model": workload.name, "seq_len": workload.seq_len, "scaling": scaling}
         labels |= {"layout": trial.layout, "strategy": trial.strategy, "ranks": trial.ranks}
@@ -105,9 +106,11 @@ def measure_scaling(rig: Rig, workload: BenchModel) -> None:
         mfu = _share("train.mfu", speed, trial.ranks * peak / model_flops(workload.spec, workload.seq_len))
         rig.add([speed, mfu, comm_share, _share("train.efficiency", speed, trial.ranks * alone[scaling])])
         rig.add([figure("train.best_matmul", labels, [matmul_rates[trial]])])
+        rig.add([figure("train.sent_bytes", labels, [sent[trial]])] * (trial.dp > 1))
     rig.note(
         f"train: {workload.spec.parameters:,} parameters; steps 2 to {1 + rig.options.steps} are timed; the "
         f"grid is tp x pp x dp; EASGD and DiLoCo exchange every {_period(rig)} steps; "
+        "sent_bytes is what a rank sends to other replicas in a step; "
         f"MFU is a share of {peak_name}."
     )
 
@@ -123,7 +126,10 @@ def _best_matmul(rig: Rig, group: Group) -> float:
     return statistics.mean(group.allgather(flop / min(seconds)))
 
 
-def _run(rig: Rig, workload: BenchModel, trial: Trial, folder: Path, group: Group) -> tuple[Steps, float]:
+def _run(
+    rig: Rig, workload: BenchModel, trial: Trial, folder: Path, group: Group
+) -> tuple[Steps, float, float]:
+    """Returns the metrics, the best matmul rate, and the bytes that a rank sends to other replicas in a step."""
     values = workload.settings | {"output_dir": str(folder), "save_every": "0", "learning_rate": 1e-4}
     values |= {"max_steps": 1 + rig.options.steps, "global_batch_size": trial.sequences}
     values |= {"tp": trial.tp, "pp": trial.pp, "zero": trial.zero, "strategy": trial.strategy}
@@ -131,9 +137,10 @@ def _run(rig: Rig, workload: BenchModel, trial: Trial, folder: Path, group: Grou
     if issubclass(STRATEGIES[trial.strategy], Periodic):
         values["sync_every"] = _period(rig)
     before = _best_matmul(rig, group)
-    train_until(1 + rig.options.steps, values, group)
+    summary = train_until(1 + rig.options.steps, values, group)
+    sent = summary["sent_bytes"] / summary["steps"] / group.size
     lines = group.once(lambda: (folder / METRICS).read_text().splitlines())
-    return [json.loads(line) for line in lines], max(before, _best_matmul(rig, group))
+    return [json.loads(line) for line in lines], max(before, _best_matmul(rig, group)), sent
 
 
 def _is_right(trial: Trial, done: dict[Trial, Steps], precision: str) -> bool:

@@ -33,11 +33,14 @@ class BenchModel:
     """Those that all its runs share."""
 
 
-def train_until(step: int, values: dict[str, Any], group: Group) -> None:
-    if train(Settings.of(**values), group, quiet=True)["steps"] < step:
+def train_until(step: int, values: dict[str, Any], group: Group) -> dict[str, Any]:
+    """Returns the summary."""
+    summary = train(Settings.of(**values), group, quiet=True)
+    if summary["steps"] < step:
         error = HpcoptError("A signal or the job's time limit cut the benchmark short. Ask for more time.")
         error.shared = True
         raise error
+    return summary
 
 
 def _make_folder(parent: str) -> Path:

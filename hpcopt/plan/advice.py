@@ -1,22 +1,24 @@
 """What would make a plan better. Every figure in a piece of advice comes from planning again."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from math import ceil
+from typing import Any
 
+from hpcopt.config.settings import OPTIONS, flag
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.job import Job
 from hpcopt.plan.figures import Figures
 from hpcopt.plan.methods import METHODS, with_method
 from hpcopt.plan.search import MOST_UTILIZATION, Candidate, Question, best_layouts
+from hpcopt.strategy.advice import THRIFTY
 from hpcopt.strategy.choice import strategy_of
 
 _NOTABLE_SHARE = 0.1
 _SLOW_LINK_SHARE = 0.15
-_LONGEST_PERIOD = 50
-"""That EASGD is advised with: replicas drift apart between exchanges."""
+_LONGEST_PERIOD = 10_000
 _NOTABLE_GAIN = 1.05
 
 
@@ -32,37 +34,59 @@ def _gain(chosen: Candidate, changed: Question) -> Iterator[str]:
             yield f"{ratio:.2f} times the tokens/s"
 
 
-def _cheap_period(layout: Candidate) -> int:
-    """The fewest steps between exchanges at which these take no notable share."""
-    time, period = layout.time, layout.job.settings.sync_every
-    return max(period, ceil(period * time.dp * (1 / _NOTABLE_SHARE - 1) / (time.total - time.dp)))
-
-
 def _period(question: Question, chosen: Candidate) -> Iterator[str]:
-    time = chosen.time
-    if not strategy_of(chosen.job.settings).lockstep and time.dp > _NOTABLE_SHARE * time.total:
+    job, time = chosen.job, chosen.time
+
+    def is_cheap(period: int) -> bool:
+        rarer = question.time(replace(job, settings=job.settings.choosing(sync_every=period)))
+        return rarer.dp <= _NOTABLE_SHARE * rarer.total
+
+    if strategy_of(job.settings).lockstep or is_cheap(job.settings.sync_every):
+        return
+    periods = range(job.settings.sync_every, _LONGEST_PERIOD)
+    if (index := bisect_left(periods, True, key=is_cheap)) < len(periods):
         yield (
-            f"Exchanges between replicas take {time.dp / time.total:.0%} of a step; "
-            f"with --sync-every {_cheap_period(chosen)} they would take under {_NOTABLE_SHARE:.0%}."
+            f"Exchanges between replicas take {time.dp / time.total:.0%} of a step; with --sync-every "
+            f"{periods[index]} they would take under {_NOTABLE_SHARE:.0%}, and the loss would be higher."
         )
+
+
+def _thrifty_plans(
+    question: Question, chosen: Candidate
+) -> Iterator[tuple[Candidate, dict[str, Any], float]]:
+    """The least lossy first. Fewer, larger replicas lose less, so each node is one where it can be."""
+    hardware, batch = question.hardware, chosen.job.settings.global_batch_size
+    grouped = {"sync_group": "node"} if len(hardware.nodes) > 1 and hardware.common_ranks > 1 else {}
+    opened = question.opening("zero", *(name for name in OPTIONS if OPTIONS[name].group == "strategy"))
+    for values, loss in THRIFTY:
+        with suppress(InputError):  # The batch may be too small for every replica to have a share.
+            for layout in best_layouts(opened.fixing(global_batch_size=batch, **values, **grouped)):
+                yield layout, values | grouped, loss
+                if layout.time.dp <= _NOTABLE_SHARE * layout.time.total:
+                    return
 
 
 def _slow_link(question: Question, chosen: Candidate) -> Iterator[str]:
     """The search may have fled the link into a pipeline, so its transfers count too."""
-    settings, time = chosen.job.settings, chosen.time
+    time = chosen.time
     share = (time.dp + time.pp) / time.total
-    if not strategy_of(settings).lockstep or share <= _SLOW_LINK_SHARE:
+    if chosen.job.settings.in_background or share <= _SLOW_LINK_SHARE:
         return
-    elastic = question.opening("zero").fixing(strategy="easgd", global_batch_size=settings.global_batch_size)
-    cause = f"Transfers between replicas and stages take {share:.0%} of a step"
-    with suppress(InputError):  # The batch may be too small for every replica to have a share.
-        for usual in best_layouts(elastic):
-            period = min(_cheap_period(usual), _LONGEST_PERIOD)
-            saved = 1 - best_layouts(elastic.fixing(sync_every=period))[0].time.total / time.total
-            outcome = (
-                f"{saved:.0%} of the time, though it learns less from each token" if saved > 0 else "nothing"
+    plans = list(_thrifty_plans(question, chosen))
+    for layout, values, loss in plans:
+        saved, fastest = 1 - layout.time.total / time.total, min(plan.time.total for plan, *_ in plans)
+        if (
+            saved >= _NOTABLE_SHARE
+            and layout.time.total <= _NOTABLE_GAIN * fastest
+            and layout.job.members > 1
+        ):
+            flags = " ".join(f"{flag(name)} {value}" for name, value in values.items())
+            yield (
+                f"Transfers between replicas and stages take {share:.0%} of a step; a plan with {flags} saves "
+                f"{saved:.0%} of the time. Expect a loss about {loss:.0%} above sync's for the same tokens, as "
+                f"measured on a small model with 4 replicas{', or more with more' * (layout.job.members > 4)}."
             )
-            yield f"{cause}; a plan with --strategy easgd --sync-every {period} saves {outcome}."
+            return
 
 
 def _batch(question: Question, chosen: Candidate) -> Iterator[str]:

@@ -46,6 +46,7 @@ def runs_section(runs: Runs) -> Section:
         "strategy",
         "steps",
         "tokens/s",
+        "sent",
         "loss",
         "held out",
     ]
@@ -92,7 +93,8 @@ def _overview(name: str, run: Run) -> Iterator[list[str]]:
         described += [describe_layout(summary["layout"]), settings["strategy"]]
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
     ends = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "eval_loss")]
-    yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, *ends]
+    sent = format_bytes(summary["sent_bytes"]) if summary.get("sent_bytes") else ""
+    yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends]
 
 
 def _loss(runs: Runs, title: str, key: str, x: Axis, scale: float = 1) -> Curves | None:

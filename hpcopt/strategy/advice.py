@@ -10,6 +10,14 @@ _MOST_BARS = 12
 _BAR_WIDTH = 30
 
 
+THRIFTY: list[tuple[dict[str, Any], float]] = [
+    ({"strategy": "easgd", "compress": "int4"}, 0.017),
+    ({"strategy": "easgd", "compress": "int4", "overlap": 1}, 0.02),
+    ({"strategy": "easgd", "compress": "topk", "overlap": 1}, 0.03),
+]
+"""Settings for a slow link, each with its held-out loss above sync's in docs/strategies.md. The least first."""
+
+
 def describe_strategy(settings: StrategyConfig, replicas: int) -> str:
     if strategy_of(settings).lockstep:
         return settings.strategy

@@ -90,6 +90,11 @@ def test_all_tests_give_every_figure_as_each_ends(bench, tmp_path):
         ("dp", "async"),
         *((way, "sync") for way in ("dp", "tp", "pp", "zero")),
     }
+    sync, easgd = (
+        found.typical("train.sent_bytes", scaling="weak", layout="dp", strategy=name, ranks=2)
+        for name in ("sync", "easgd")
+    )
+    assert 0 < easgd <= sync / 2
     one, two = (found.typical("train.tokens_per_s", scaling="strong", layout="dp", ranks=n) for n in (1, 2))
     assert found.typical("train.efficiency", scaling="strong", layout="dp", ranks=2) == pytest.approx(
         two / one / 2

@@ -114,6 +114,7 @@ def test_tp_2(tmp_path, data, precision, tolerance, attention, gpus):
         ("--precision fp32 --zero", 3, 1e-5, {"gpus": 3, "chunk": 50000}),
         ("--precision fp32 --strategy diloco --sync-every 2", 2, 1e-5, {"gpus": 2, "chunk": 50000}),
         ("--precision fp32 --strategy diloco --sync-every 2 --offload optimizer", 2, 1e-5, {"chunk": 50000}),
+        ("--precision fp32 --strategy diloco --overlap 1 --sync-group 2 --zero", 4, 1e-5, {"gpus": 4}),
         ("--precision fp16 --method qlora --lora-dropout 0.1", 1, 1e-3, {"capability": 70}),
     ],
 )
@@ -123,15 +124,30 @@ def test_other_layouts(tmp_path, data, flags, ranks, tolerance, standin):
         assert downloads(run) == {(16,)}
 
 
+@pytest.mark.parametrize(
+    "flags", ["easgd --compress int4 --sync-every 1", "diloco --compress topk --overlap 1"]
+)
+def test_only_packed_bytes_leave_the_card(tmp_path, data, flags):
+    """A value that rounds the other way moves a weight by a whole code, hence the tolerance."""
+    run = compare(tmp_path, data, f"--precision fp32 --strategy {flags}", 2, 1e-3, gpus=2)
+    assert run.summary["transports"] == {"centre": "MPI"}
+    assert 0 < max(map(sum, downloads(run))) < run.summary["parameters"]
+
+
+def test_packed_async_learns(tmp_path, data):
+    run = Run(tmp_path, data, "cuda", "--strategy async --compress int8 --overlap 1", 2, gpus=2)
+    assert run.series("loss")[-1] < run.series("loss")[0] - 0.3
+
+
 @pytest.mark.long
 def test_the_main_job_under_both_transports(tmp_path, data):
-    flags, chunk = "--tp 2 --strategy easgd --sync-every 2 --precision fp32", 50000
+    flags, chunk = "--tp 2 --strategy easgd --easgd-rule carry --sync-every 2 --precision fp32", 50000
     cpu = Run(tmp_path / "cpu", data, "cpu", flags, 8)
     for transport in ("nccl", "mpi"):
         run = Run(tmp_path / transport, data, "cuda", f"{flags} --transport {transport}", 8, chunk, gpus=8)
         assert run.series("loss") == pytest.approx(cpu.series("loss"), rel=1e-5)
         for name in ("spread", "centre_moved"):
-            assert run.lines[-1][name] == pytest.approx(cpu.lines[-1][name], rel=1e-4)
+            assert run.lines[1][name] == pytest.approx(cpu.lines[1][name], rel=1e-4)
         # One exchange falls between these steps. The tp groups have two ranks, and the replicas' four.
         steps = list(run.steps())
         summed = sum(call[2] for step in steps for what, call in step if what == "nccl" and call[1] == 4)

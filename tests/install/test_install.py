@@ -30,6 +30,8 @@ def test_a_wheel_runs_the_main_job(tmp_path):
         2,
         "--strategy",
         "easgd",
+        "--easgd-rule",
+        "carry",
         "--max-steps",
         20,
         "--output-dir",

@@ -107,13 +107,25 @@ def test_a_misfit_is_printed_and_writes_no_file(capsys, tmp_path):
 def test_a_slow_link_brings_advice_that_comes_true(capsys):
     slow = ("--model", "smollm2-135m", "--gpu", "L40S", "--nodes", 4, "--network", "1Gbit")
     sync = plan_json(capsys, *slow)
-    elastic = plan_json(
-        capsys, *slow, *re.search(r"--strategy easgd --sync-every \d+", sync["advice"][0])[0].split()
-    )
+    flags = re.search(r"a plan with (.*) saves", sync["advice"][0])[1].split()
+    elastic = plan_json(capsys, *slow, *flags, "--global-batch-size", sync["global_batch_size"])
     assert f"saves {1 - elastic['step_s'] / sync['step_s']:.0%}" in sync["advice"][0]
-    period = re.search(r"--sync-every (\d+)", plan_json(capsys, *slow, "--strategy", "async")["advice"][0])[1]
+    assert "--compress" in flags and "above sync's" in sync["advice"][0]
+    period = re.search(r"--sync-every (\d+)", str(plan_json(capsys, *slow, "--strategy", "async")["advice"]))[
+        1
+    ]
     rarer = plan_json(capsys, *slow, "--strategy", "async", "--sync-every", period)
     assert 0.09 < rarer["time"]["dp_s"] / rarer["step_s"] <= 0.1
+
+
+def test_no_strategy_is_advised_that_saves_little(capsys):
+    for network in ("1Gbit", "25Gbit", "400Gbit"):
+        plan = plan_json(
+            capsys, "--model", "llama-3.1-8b", "--gpu", "H100", "--nodes", 2, "--network", network
+        )
+        savings = re.findall(r"saves (\S+)% of the time", str(plan["advice"]))
+        assert all(int(saved) >= 10 for saved in savings) and "nothing" not in str(plan["advice"])
+        assert savings or network != "1Gbit"
 
 
 def write_calibration(path, device="cpu", precision="fp32", **card):
