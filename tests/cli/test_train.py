@@ -68,6 +68,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(tmp_path, words, message)
     [
         ({"learning_rate": float("nan")}, "--learning-rate is nan"),
         ({"global_batch_size": 0}, "at least 1"),
+        ({"warmup_steps": 10**400}, "--warmup-steps has too many digits"),
         ({"val_split": 1.0}, "below 1"),
         ({"save_every": "soon"}, "100, 90s, 30m or 1h30m"),
         ({"momentum": 0.5}, "ignored without --optimizer sgd"),

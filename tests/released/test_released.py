@@ -4,9 +4,13 @@ import json
 import re
 import shutil
 import tomllib
+from contextlib import closing
+from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
+from hpcopt.store.checkpoint import Checkpoint
 from tests.released import files, names, settings
 from tests.released.project import HERE, Project, assert_holds, recorded
 
@@ -70,6 +74,30 @@ def test_the_earliest_checkpoint_and_plan(project):
     assert_holds(
         project.json("inspect earlier/plan.h5"), plan | {"hardware": {"nodes": 2, "gpus_per_node": 4}}
     )
+
+
+def test_a_checkpoint_of_version_2_with_a_replica_ahead(project):
+    """Its run was stopped by a signal, with a packed exchange in flight."""
+    facts = json.loads((HERE / "version-2" / "facts.json").read_text())
+    path = shutil.copy(HERE / "version-2" / "checkpoint.h5", project.folder)
+    with closing(Checkpoint(Path(path))) as checkpoint:
+        assert checkpoint.state.ahead
+    assert_holds(project.json("inspect checkpoint.h5"), facts["inspect"])
+    paths = "--model small --data rows.jsonl --eval-data held-out.jsonl --output-dir run"
+    project.run(f"train --resume checkpoint.h5 {paths}", 2)
+    assert_holds([line["loss"] for line in project.metrics()], facts["losses"], ROUNDING["fp32"])
+
+
+def test_a_base_with_one_nan_is_named_each_time(project):
+    [path] = (project.folder / "base").glob("*.safetensors")
+    tensors, name = load_file(path), "model.layers.0.mlp.up_proj.weight"
+    tensors[name][1, 1] = float("nan")
+    save_file(tensors, path)
+    train = "train --config small.toml --model base --method lora --output-dir run --resume auto"
+    for line in (train, train, "export lora.h5 --base base --merge --to merged"):
+        done = project.attempt(line)
+        assert done.returncode == 1 and name in done.stderr
+    assert not (project.folder / "merged").exists()
 
 
 def test_flags_and_their_defaults(cluster):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
-from tests.support.runs import small_config
+from tests.support.runs import counting_rows, small_config, write_rows
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 BARE = {"config.json": json.dumps(small_config("llama")), "tokenizer.json": "{}"}
@@ -80,12 +81,14 @@ class Hub(ThreadingHTTPServer):
             (repository / name).parent.mkdir(parents=True, exist_ok=True)
             (repository / name).write_text(text)
 
-    def find(self, offline=False, **arguments):
+    def python(self, *words, offline=False):
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {"HF_HOME": str(self.home), "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}"}
         env |= {"HF_HUB_OFFLINE": str(int(offline)), "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
-        words = [sys.executable, "-c", FIND, json.dumps({"name": NAME, **arguments})]
-        done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=120)
+        return subprocess.run([sys.executable, *words], env=env, capture_output=True, text=True, timeout=120)
+
+    def find(self, offline=False, **arguments):
+        done = self.python("-c", FIND, json.dumps({"name": NAME, **arguments}), offline=offline)
         assert done.returncode == 0, done.stderr
         self.warnings = [line for line in done.stderr.splitlines() if line.startswith("warning: ")]
         return json.loads(done.stdout)
@@ -112,6 +115,19 @@ def test_a_commit_is_found_after_the_repository_has_moved_on(hub):
     hub.commits[NEW] = INSTRUCT | {"chat_template.jinja": "new"}
     assert hub.find() == [NEW, "new"]
     assert hub.find(revision=OLD) == [OLD, "old"]
+
+
+@pytest.mark.long
+def test_a_resume_uses_the_commit_that_the_run_began_with(hub, tmp_path):
+    hub.commits[OLD] = {"config.json": json.dumps(small_config())}
+    words = f"-m hpcopt.train --model {NAME} --from-scratch --seq-len 24 --max-steps 2 --device cpu".split()
+    words += ["--data", write_rows(tmp_path / "rows.jsonl", counting_rows())]
+    words += ["--output-dir", tmp_path / "run", "--resume", "auto"]
+    assert hub.python(*words, "--stop-after", "1").returncode == 75
+    hub.commits[NEW] = {"config.json": json.dumps(small_config(num_hidden_layers=2))}
+    shutil.rmtree(tmp_path / "hub")
+    done = hub.python(*words)
+    assert done.returncode == 0 and "Resuming after step 1" in done.stdout, done.stderr
 
 
 def test_an_offline_node_is_told_what_may_be_missing(hub):
