@@ -52,7 +52,7 @@ def seconds_to_first_step(folder: Path, ranks: int, *flags: object) -> float:
 
 
 def start_up(folder: Path, steps: int) -> None:
-    for ranks, flags in ((1, ()), (2, ()), (8, ("--tp", 2, "--strategy", "easgd"))):
+    for ranks, flags in ((1, ()), (2, ()), (8, ("--tp", 2, "--strategy", "easgd", "--easgd-rule", "carry"))):
         seconds = statistics.median(seconds_to_first_step(folder, ranks, *flags) for _ in range(steps))
         print(f"tiny on {ranks}: {seconds:.1f} s from launch to the end of the first step", flush=True)
 

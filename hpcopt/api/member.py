@@ -17,7 +17,7 @@ from hpcopt.comm.route import Gpu, Route, choose_route
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, DType
-from hpcopt.layout.spans import Packing, Span, chunk_elements, cut, even_chunk, shares
+from hpcopt.layout.spans import Gapless, Span, chunk_elements, cut, even_chunk, shares
 from hpcopt.optim.local import Trained
 from hpcopt.strategy.choice import strategy_of
 from hpcopt.strategy.member import Member
@@ -79,7 +79,7 @@ def make_member(spec: FlatSpec, settings: Settings, caller: Group, local_flats: 
         return memory.view(kind).reshape(shape)
 
     buckets = list(cut([Span(0, size)], even_chunk(size, chunk, group_size)))
-    held, largest = shares(buckets, group_size, place), Packing(shares(buckets, group_size, 0)).size
+    held, largest = shares(buckets, group_size, place), Gapless(shares(buckets, group_size, 0)).size
     # The outer momentum may be switched on later.
     widest = settings.restating(outer_momentum=0.5, device=backend.name)
     arrays = {name: zeros(size) for name in (WEIGHTS, *local_flats)}

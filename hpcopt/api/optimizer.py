@@ -161,12 +161,12 @@ class Optimizer:
         self._parameters.write(self._weights)
 
     def centre(self) -> list[Array]:
-        """A copy of the model that the replicas have agreed on so far, shaped like the parameters."""
+        """A copy of the model that the replicas have agreed on so far. Collective within a sync group."""
         self._take_parameters()
         return self._parameters.views(self._replica.centre())
 
     def poll(self) -> None:
-        """Serves other ranks' pulls and pushes. Needed only where MPI does not grant THREAD_MULTIPLE."""
+        """Moves exchanges on and serves other ranks, for calling in the middle of a long computation."""
         self._replica.check_open()
         self._replica.strategy.between_layers()
 

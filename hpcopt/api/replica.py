@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hpcopt.api.arrays import FlatSpec
 from hpcopt.api.keywords import as_keywords, fixed_names, restored, without_flags
 from hpcopt.api.member import GRADIENTS, WEIGHTS, make_member
-from hpcopt.backend.flat import ResidentFlat
+from hpcopt.backend.flat import Flat, PartialFlat, ResidentFlat
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi import mpi
@@ -27,8 +27,7 @@ from hpcopt.strategy.base import Figures
 from hpcopt.strategy.choice import strategy_of
 
 CENTRE, DETAILS = "centre", "details"
-_NOT_SAVED = (GRADIENTS, "pulled", CENTRE)
-"""The centre is saved whole, wherever it lies."""
+_NOT_SAVED = (GRADIENTS, "pulled")
 
 HostArrays = dict[str, NDArray[Any]]
 
@@ -137,28 +136,30 @@ class Replica:
         self.strategy.notice_edits()
         self.strategy.settle()
 
+    def _whole(self, flat: Flat) -> Array:
+        whole = self._spec.xp.zeros_like(self.weights)
+        self.member.copy(flat, ResidentFlat(whole))
+        self.member.gather(ResidentFlat(whole))
+        return whole
+
     def centre(self) -> Array:
         """A copy. Where the strategy has none, of the weights. Collective within a sync group."""
-        centre = self._spec.xp.zeros_like(self.weights)
-        self.member.copy(self.strategy.centre or self.member.state.master, ResidentFlat(centre))
-        self.member.gather(ResidentFlat(centre))
-        return centre
+        return self._whole(self.strategy.centre or self.member.state.master)
 
-    def _saved_flats(self) -> dict[str, Array]:
-        return {name: self.member.arrays[name] for name in self.member.flats if name not in _NOT_SAVED}
+    def _saved_flats(self) -> dict[str, Flat]:
+        flats = {name: flat for name, flat in self.member.flats.items() if name not in _NOT_SAVED}
+        return flats | ({CENTRE: self.strategy.centre} if self.strategy.centre else {})
 
     def state(self, version: int, shapes: Any, details: dict[str, Any]) -> HostArrays:
         """Collective, after `settle`. The `details` are the caller's, and hold its "settings"."""
-        arrays = self._saved_flats() | ({CENTRE: self.centre()} if self.strategy.centre else {})
         details = {"version": version, "shapes": shapes, "steps": self.steps, **details}
-        state = {name: self.member.backend.to_host(array) for name, array in arrays.items()}
+        state = {name: self.member.backend.to_host(self._whole(f)) for name, f in self._saved_flats().items()}
         return state | {DETAILS: np.array(json.dumps(details | {"statistics": self.strategy.totals()}))}
 
     def read_state(
         self, state: Mapping[str, Any], fixed: Mapping[str, Any]
     ) -> tuple[dict[str, Any], HostArrays]:
         """Its details and flats. `fixed` holds the version and the shapes that it must have."""
-        arrays = self._saved_flats() | ({CENTRE: self.weights} if self.strategy.centre else {})
         with reading_state():
             details = json.loads(str(state[DETAILS]))
             saved = {name: details[name] for name in ("version", "shapes")} | details["settings"]
@@ -170,10 +171,8 @@ class Replica:
                         f"The state was saved with {name} {saved[name]}, and this {self._owner} has {now}. "
                         "Make it the way that the saved one was made."
                     )
-            return details, {
-                name: np.ascontiguousarray(state[name], array.dtype).reshape(array.size)
-                for name, array in arrays.items()
-            }
+            dtype, size, names = self._spec.dtype, self._spec.size, set(self._saved_flats())
+            return details, {name: np.ascontiguousarray(state[name], dtype).reshape(size) for name in names}
 
     def check_states_agree(self, details: Mapping[str, Any], arrays: HostArrays) -> None:
         world, strategy = self.member.world, self.strategy
@@ -186,11 +185,10 @@ class Replica:
         """Collective."""
         member, strategy = self.member, self.strategy
         strategy.settle()  # What is still on its way would land on the loaded state.
-        for name, array in self._saved_flats().items():
-            member.backend.upload(arrays[name], array).wait()
-        if strategy.centre:
-            centre = ResidentFlat(member.backend.to_device(arrays[CENTRE]))
-            member.copy(centre, strategy.centre, strategy.centre_share)
+        for name, flat in self._saved_flats().items():
+            held = member.buckets if isinstance(flat, PartialFlat) else member.all_buckets
+            source = ResidentFlat(member.backend.to_device(arrays[name]))
+            member.copy(source, flat, strategy.centre_share if name == CENTRE else held)
         self.configure(settings)
         self.steps = details["steps"]
         strategy.restore_totals(details["statistics"])

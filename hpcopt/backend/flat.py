@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Literal, Protocol
 
 from hpcopt.backend.ops import Array
-from hpcopt.layout.spans import Packing, Span
+from hpcopt.layout.spans import Gapless, Span
 
 Access = Literal["read", "write", "update"]
 """`write` promises to overwrite the whole piece."""
@@ -28,7 +28,7 @@ class PartialFlat:
     """Holds only some spans of the state, back to back. A piece must lie within one of them."""
 
     def __init__(self, packed: Flat, held: Sequence[Span]) -> None:
-        self._packed, self._locate = packed, Packing(held).locate
+        self._packed, self._locate = packed, Gapless(held).locate
 
     def open(self, span: Span, access: Access, then: Span | None = None) -> AbstractContextManager[Array]:
         return self._packed.open(self._locate(span), access, then and self._locate(then))

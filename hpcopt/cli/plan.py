@@ -9,7 +9,7 @@ from pathlib import Path
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, read_hardware, with_device
 from hpcopt.config.option import Origin
-from hpcopt.config.rules import check_settings
+from hpcopt.config.rules import check_settings, check_values
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.config.units import read_count, read_rate
 from hpcopt.data.corpus import open_corpus
@@ -132,6 +132,7 @@ def run(args: argparse.Namespace) -> int:
     figures |= {"estimate": args.parameters is not None} | run_totals(job, figures, _steps(job, tokens))
     if tokens and figures["fits"]:
         job = replace(job, settings=job.settings.layered(Origin.FLAG, {"max_steps": figures["steps"]}))
+        check_values(job.settings)
         figures["command"] = command_line(job, question.hardware)
     if figures["fits"]:
         quota = quota_warning(settings, figures["kept_checkpoints"] or 0, figures["checkpoint_bytes"])

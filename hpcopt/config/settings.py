@@ -312,7 +312,7 @@ class RunConfig(_Group, group="run", resume=Resume.JOB):
         None, "a checkpoint to go on from; auto is the newest in the run folder", "auto|FILE", path=True)
     plan: str | None = option(None, "take the settings from a plan file; flags win", "FILE", path=True)
     time_limit: str | None = option(
-        None, "save and stop in time before this, such as 90m or 12:00:00", "TIME", default_text="the Slurm job's",
+        None, "save and stop in time before this, such as 90m or 12:00:00", "TIME", default_text="the batch job's",
         numeric=True, check=lambda s: read_seconds(s.time_limit or "0", "--time-limit"))
     hang_timeout: str = option(
         "30m", "print stacks and end the job when a rank makes no progress for so long; 0 is off", "TIME",

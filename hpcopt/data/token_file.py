@@ -231,7 +231,7 @@ class TokenFile:
         if self.contents.tokens > MOST_TOKENS_TO_VERIFY or self._fingerprint() != self.contents.fingerprint:
             raise DamagedFileError(
                 f"{self.path} was written to while it was in use.",
-                "Put it back as it was, or remove it and prepare the data again; then resume.",
+                "If it was only touched, resume. Otherwise first put it back, or remove it and prepare it again.",
             )
         self._version = version  # It was only touched, as is done to keep scratch files from a purge.
 

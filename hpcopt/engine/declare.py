@@ -10,8 +10,10 @@ from hpcopt.layout.buffers import BYTE, FP32, FP64, Buffer, round_up
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.spans import Span, chunk_elements
 from hpcopt.layout.state import MODEL, StateSpec
-from hpcopt.model.buffers import declare_model, heads_of, logit_rows, most_rows
+from hpcopt.model.buffers import declare_model, heads_of
+from hpcopt.model.head import logit_rows
 from hpcopt.model.micro_batch import declare_batches
+from hpcopt.model.stream import most_rows
 from hpcopt.optim.local import moment_names
 from hpcopt.strategy.choice import strategy_of
 

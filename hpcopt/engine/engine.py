@@ -44,6 +44,7 @@ class Engine(Runner):
         self.member = Member(
             settings, backend, ranks.world, ranks.member, ranks.peers, links.dp, links.group, trained,
             part.buckets, owned, self._copies.share, self.state.flats, arrays,
+            polled=backend.on_host,  # A host that feeds a GPU spends much of a step in one wait.
         )  # fmt: skip
         self.strategy = kind(self.member)
         self._pace = Pace(settings.slowed.get(part.position.replica, 1.0), backend, ranks.world.clock)

@@ -15,13 +15,25 @@ def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | 
     check_settings(settings)
     grid = Grid.over(ranks, settings.tp, settings.pp)
     check_grid(spec, grid, settings.tp_uneven)
-    on_a_node, rest = divmod(node_ranks or ranks, grid.tp * grid.pp)
     settings = settings.knowing(max_positions=spec.max_positions)
-    settings = with_strategy_defaults(settings, grid.dp, 1 if rest else on_a_node)
+    settings = with_strategy_defaults(settings, grid.dp, _on_a_node(settings, grid, node_ranks or ranks))
     sequences = share(settings.global_batch_size, grid.dp, 0).size
     settings = settings.restating(micro_batch_size=min(settings.micro_batch_size, sequences))
     _check_against(settings, spec, grid)
     return Job(spec, settings, grid)
+
+
+def _on_a_node(settings: Settings, grid: Grid, node_ranks: int) -> int:
+    """The replicas of a node, or one where a replica fills whole nodes."""
+    size = grid.tp * grid.pp
+    if settings.sync_group == "node" and node_ranks % size and size % node_ranks:
+        raise InputError(
+            f"--sync-group node needs whole replicas on a node, but they have {size} ranks and it has {node_ranks}.",
+            "Give a number of replicas, or change --tp or --pp.",
+        )
+    if settings.sync_group == "node" and settings.zero and node_ranks <= size:
+        raise InputError("--zero has nothing to share out, since a node holds one replica.", "Drop it.")
+    return max(1, node_ranks // size)
 
 
 def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:

@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from hpcopt.errors import InputError
 from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.layout.spec import Shard as Shard
 
 
 @dataclass(frozen=True)

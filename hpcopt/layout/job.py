@@ -5,11 +5,11 @@ from functools import cached_property
 
 from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, Place
-from hpcopt.layout.grid import Grid, Position, Shard
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.grid import Grid, Position
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Span, chunk_elements, cut, even_chunk, share, shares
-from hpcopt.layout.spec import ModelSpec
-from hpcopt.layout.tensors import TensorTable
+from hpcopt.layout.spec import ModelSpec, Shard
+from hpcopt.layout.tensors import TensorTable, Tuning
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from hpcopt.layout.buffers import round_up
 from hpcopt.layout.grid import stage_layers
 from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import ModelSpec, Shard
-from hpcopt.layout.tensors import ROLES, Block, BlockSpec, Pattern, Role, TensorTable, Unit
-from hpcopt.layout.tensors import Tuning as Tuning
+from hpcopt.layout.tensors import ROLES, Block, BlockSpec, Pattern, Role, TensorTable, Tuning, Unit
 
 BLOCK_ALIGNMENT = 64
 

@@ -30,7 +30,7 @@ class Span(NamedTuple):
         return Span(start, max(start, min(self.stop, other.stop)))
 
 
-class Packing:
+class Gapless:
     """Ascending spans, laid back to back."""
 
     def __init__(self, held: Sequence[Span]) -> None:

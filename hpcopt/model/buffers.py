@@ -15,10 +15,9 @@ from hpcopt.layout.tensors import Tuning
 from hpcopt.model.attention import held_heads
 from hpcopt.model.counts import Kept
 from hpcopt.model.head import Head
-from hpcopt.model.head import logit_rows as logit_rows
 from hpcopt.model.layer import Layer
 from hpcopt.model.rope import Rope
-from hpcopt.model.stream import most_rows as most_rows
+from hpcopt.model.stream import most_rows
 
 
 def heads_of(part: Part) -> Heads:

@@ -20,6 +20,7 @@ _NOTABLE_SHARE = 0.1
 _SLOW_LINK_SHARE = 0.15
 _LONGEST_PERIOD = 10_000
 _NOTABLE_GAIN = 1.05
+_STRATEGY = ("zero", *(name for name, option in OPTIONS.items() if option.group == "strategy"))
 
 
 def _speed(candidate: Candidate) -> float:
@@ -57,7 +58,7 @@ def _thrifty_plans(
     """The least lossy first. Fewer, larger replicas lose less, so each node is one where it can be."""
     hardware, batch = question.hardware, chosen.job.settings.global_batch_size
     grouped = {"sync_group": "node"} if len(hardware.nodes) > 1 and hardware.common_ranks > 1 else {}
-    opened = question.opening("zero", *(name for name in OPTIONS if OPTIONS[name].group == "strategy"))
+    opened = question.opening(*_STRATEGY)
     for values, loss in THRIFTY:
         with suppress(InputError):  # The batch may be too small for every replica to have a share.
             for layout in best_layouts(opened.fixing(global_batch_size=batch, **values, **grouped)):
@@ -81,10 +82,14 @@ def _slow_link(question: Question, chosen: Candidate) -> Iterator[str]:
             and layout.job.members > 1
         ):
             flags = " ".join(f"{flag(name)} {value}" for name, value in values.items())
+            settings = question.settings
+            dropped = [flag(name) for name in _STRATEGY if name in settings.given - values.keys()]
+            instead = f", without {', '.join(dropped)}" if dropped else ""
+            more = f"; {layout.job.members:,} will lose more" * (layout.job.members > 4)
             yield (
                 f"Transfers between replicas and stages take {share:.0%} of a step; a plan with {flags} saves "
-                f"{saved:.0%} of the time. Expect a loss about {loss:.0%} above sync's for the same tokens, as "
-                f"measured on a small model with 4 replicas{', or more with more' * (layout.job.members > 4)}."
+                f"{saved:.0%} of the time{instead}. Expect a loss {loss:.0%} above sync's for the same tokens, "
+                f"as measured on a small model with 4 replicas{more}."
             )
             return
 

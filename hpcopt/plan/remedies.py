@@ -124,4 +124,7 @@ def explain_misfit(question: Question, closest: Job) -> tuple[str, list[str]]:
     changes = _remedies(question, replica, demand)
     allowed = f", of which a plan may fill {question.limit:.0%}" if question.limit < 1 else ""
     shortage = f"This run does not fit: at the least, {demand}{allowed}."
-    return f"{shortage} It would fit with {', or with '.join(changes)}.", changes
+    remedy = (
+        f"It would fit with {', or with '.join(changes)}." if changes else "No single change makes it fit."
+    )
+    return f"{shortage} {remedy}", changes

@@ -192,7 +192,9 @@ class TimeModel:
         return (2 - stage.first - stage.last) * rows
 
     def _tied_bytes(self, stage: _Stage) -> int:
-        return 4 * self._tables(stage) * (self._spec.tied and self._full and self._grid.pp > 1)
+        """Its gradient, and its weights too where every step corrects them."""
+        times = 2 if self._settings.carries and self._settings.overlap else 1
+        return 4 * times * self._tables(stage) * (self._spec.tied and self._full and self._grid.pp > 1)
 
     def _summed_bytes(self, stage: _Stage) -> float:
         """The all-reduce that moves as much as the replicas in lockstep do in a step."""

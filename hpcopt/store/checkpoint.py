@@ -14,10 +14,10 @@ from hpcopt.errors import DamagedFileError, DivergenceError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import open_file, read_json, reporting_damage
-from hpcopt.layout.sharding import Tuning, tensor_table
+from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Box, box_slices, cut, whole
 from hpcopt.layout.state import MODEL
-from hpcopt.layout.tensors import Tensor
+from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.strategy.choice import strategy_of
 
 KIND = "hpcopt checkpoint"

@@ -106,8 +106,12 @@ class RunFolder:
             return usage.free if usage.total else None  # Some file systems report nothing.
         return None
 
-    def record_origin(self, checkpoint: Path) -> None:
-        self._publish(ORIGIN, os.fsencode(checkpoint.absolute()))
+    def record_origin(self, checkpoint: Path | None) -> None:
+        if checkpoint:
+            self._publish(ORIGIN, os.fsencode(checkpoint.absolute()))
+        else:  # A branch that was killed while starting may have left one.
+            with reporting_failure(self.path):
+                (self.path / ORIGIN).unlink(missing_ok=True)
 
     def begin(self, step: int) -> None:
         """The run goes on after `step`. Later checkpoints failed their check, and must not count again."""

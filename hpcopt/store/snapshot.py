@@ -103,8 +103,7 @@ def keeps_replicas(job: Job, checkpoint: Checkpoint) -> bool:
 def _restarts_from_mean(job: Job, checkpoint: Checkpoint) -> bool:
     """The centre lacks the steps since the last exchange, and the replicas' mean has them."""
     has_replicas = checkpoint.settings.save_contents == "all"
-    ahead = checkpoint.steps_past_centre > 0 or strategy_of(job.settings).carries
-    return has_replicas and ahead and not keeps_replicas(job, checkpoint)
+    return has_replicas and not keeps_replicas(job, checkpoint) and checkpoint.steps_past_centre > 0
 
 
 def describe_restart(job: Job, checkpoint: Checkpoint) -> Iterator[str]:
@@ -130,6 +129,11 @@ class _WeightedSum:
         return total * np.float32(self.weight)
 
 
+def _is_correction(spec: StateSpec) -> bool:
+    """What a strategy saves for each replica is still to be added to that replica's weights."""
+    return spec.category == "strategy" and not spec.shared
+
+
 def _restore_weights(engine: Engine, checkpoint: Checkpoint, weights: StateSpec) -> None:
     job, world, replica = engine.part.job, engine.ranks.world, engine.part.member
     if not _restarts_from_mean(job, checkpoint):
@@ -139,7 +143,9 @@ def _restore_weights(engine: Engine, checkpoint: Checkpoint, weights: StateSpec)
         return
     # Each saved replica is read once, by one of the new ones.
     saved = _members(checkpoint)
-    sources = [checkpoint.source(_group(weights, old)) for old in range(replica, saved, job.members)]
+    parts = [weights, *filter(_is_correction, _saved(job, "all"))]
+    olds = range(replica, saved, job.members)
+    sources = [checkpoint.source(_group(part, old)) for old in olds for part in parts]
     with world.agreed():
         engine.state.load_weights(_WeightedSum(sources, job.members / saved))
     engine.strategy.average()
@@ -154,8 +160,8 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
     _restore_weights(engine, checkpoint, weights)
     with engine.ranks.world.agreed():
         for spec in (spec for spec in _saved(part.job, checkpoint.settings.save_contents) if spec != weights):
-            if spec.category == "strategy" and not (spec.shared or keeps_replicas(part.job, checkpoint)):
-                continue  # It belongs to a replica that is gone.
+            if _is_correction(spec) and not keeps_replicas(part.job, checkpoint):
+                continue  # It went into the mean.
             held = part.lockstep_share if spec.sharded else None
             spans = strategy.centre_share if spec.place == "mpi" else held
             state.load(_flat(engine, spec), checkpoint.source(_group(spec, replica)), spans)

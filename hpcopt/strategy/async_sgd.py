@@ -121,7 +121,7 @@ class AsyncSgd(Strategy):
             change = self._shared.scratch[: span.size]
             member.backend.ops.combine(change, 1.0, x, -1.0, pulled)
             member.backend.ops.combine(change, weight, change)
-            self._shared.add_scratch(member.packing.locate(span))
+            self._shared.add_scratch(member.gapless.locate(span))
 
     def push(self) -> Figures:
         figures, weight = self._announce()
@@ -154,9 +154,9 @@ class AsyncSgd(Strategy):
         if self._local_steps:
             return
         member, to_host = self.member, self.member.backend.to_host
-        for _, x, pulled in walk(member.owned, (member.state.master, "read"), (self._pulled, "read")):
-            if not np.array_equal(to_host(x), to_host(pulled)):
-                self._local_steps = 1
+        pieces = walk(member.owned, (member.state.master, "read"), (self._pulled, "read"))
+        edited = [not np.array_equal(to_host(x), to_host(pulled)) for _, x, pulled in pieces]
+        self._local_steps = member.replica.max([any(edited)])[0]
 
     def settle(self, whole: bool = False) -> None:
         """Leaves nothing unpushed, and every replica with a pull of the centre at rest."""

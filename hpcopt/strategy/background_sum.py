@@ -17,6 +17,8 @@ from hpcopt.layout.codec import Codec
 from hpcopt.strategy.member import Member
 
 _HOST, _PACKED, _PART = "strategy.messages", "strategy.packed", "strategy.part"
+_MOST_OPEN = 32
+"""Collectives at a time. Each may hold a request for every replica."""
 
 
 def codec_of(settings: StrategyConfig) -> Codec | None:
@@ -69,9 +71,8 @@ class BackgroundSum:
         # Ranks reach a message's second half at different times, so each half has a communicator of its own.
         self._first, self._second = member.peers.split(0), member.peers.split(0)
         self._slots = cycle(member.arrays[_HOST])
-        self._queued, self._scattering, self._arriving = (deque[_Message]() for _ in range(3))
-        # A host that feeds a GPU spends most of a step in one wait, and not between layers.
-        self._progress = Progress(member.world, threaded=not member.backend.on_host)
+        self._queued, self._scattering, self._arriving, self._arrived = (deque[_Message]() for _ in range(4))
+        self._progress = Progress(member.world, threaded=not member.polled)
 
     def send(self, values: Array) -> float:
         """Leaves in `values` what the sum will hold of them, and returns the bytes. They leave at a `poll`."""
@@ -95,7 +96,9 @@ class BackgroundSum:
             self._backend.ops.unpack(row, self._codec, 1.0, out)
 
     def poll(self) -> None:
-        while self._queued:
+        while self._arriving and self._first.is_complete(self._arriving[0].request):
+            self._arrived.append(self._arriving.popleft())
+        while self._queued and len(self._scattering) + len(self._arriving) < _MOST_OPEN:
             message = self._queued.popleft()
             if self._in_parts:
                 message.request = self._first.ialltoall(*message.host)
@@ -106,8 +109,6 @@ class BackgroundSum:
             (self._scattering if self._in_parts else self._arriving).append(message)
         while self._scattering and self._first.is_complete(self._scattering[0].request):
             self._sum_own_part(self._scattering.popleft())
-        if self._arriving:
-            self._first.is_complete(self._arriving[0].request)
 
     def _sum_own_part(self, message: _Message) -> None:
         assert self._codec
@@ -123,11 +124,10 @@ class BackgroundSum:
     def receive(self, out: Array) -> None:
         """Waits for the oldest sum."""
         self.poll()
-        if not self._arriving:
-            self._first.wait(self._scattering[0].request)
+        while not self._arrived:
+            self._first.wait((self._arriving or self._scattering)[0].request)
             self.poll()
-        message = self._arriving.popleft()
-        self._first.wait(message.request)
+        message = self._arrived.popleft()
         if self._codec is None:
             self._backend.upload(message.host, out).wait()
             return

@@ -36,8 +36,6 @@ class Strategy:
     """Whether replicas share one gradient, one loss and one optimizer state."""
     one_sided: ClassVar[bool] = False
     """Whether replicas exchange through MPI windows, each at its own pace, so that no run repeats another."""
-    carries: ClassVar[bool] = False
-    """Whether a replica may keep changes of its own through an exchange."""
     traffic: ClassVar[str] = "centre"
     """What travels between replicas."""
 

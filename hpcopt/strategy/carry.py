@@ -40,8 +40,6 @@ class Carry(Diloco):
     So what was not sent stays in the replica. Under overlap that correction is made some steps later.
     """
 
-    carries = True
-
     @classmethod
     def defaults(cls, settings: StrategyConfig, replicas: int) -> dict[str, Any]:
         tuned = _TUNED.get(settings.compress, _TUNED["none"])
@@ -83,13 +81,13 @@ class Carry(Diloco):
 
     @classmethod
     def steps_past_centre(cls, settings: StrategyConfig, step: int) -> int:
-        # Under overlap, this is true of the piece that was sent longest ago.
-        return min(step, settings.sync_every - 1) if settings.overlap else step % settings.sync_every
+        # Under overlap, of the piece that was sent longest ago. Even after an exchange, a rest may be unsent.
+        return min(step, max(1, settings.sync_every - 1 if settings.overlap else step % settings.sync_every))
 
     def __init__(self, member: Member) -> None:
         super().__init__(member)
         settings = member.settings
-        self._pieces = list(cut([Span(0, member.packing.size)], len(self._scratch)))
+        self._pieces = list(cut([Span(0, member.gapless.size)], len(self._scratch)))
         self._move = member.arrays[_MOVE]
         self._sums = BackgroundSum(member, codec_of(settings)) if self.over_mpi(settings) else None
         self._in_flight: deque[Sequence[Span]] = deque()
@@ -123,7 +121,7 @@ class Carry(Diloco):
     def _exchange(self) -> None:
         self._send(self._pieces)
         self.complete()
-        self._publish(self._pieces)
+        self._publish()
 
     def _send(self, pieces: Sequence[Span]) -> None:
         """Only a tensor's owner sends it, since its copies lie in other blocks and would round differently."""
@@ -173,14 +171,11 @@ class Carry(Diloco):
         for _, x, pending in walk(spans, (member.state.master, "update"), (self._corrected, "update")):
             ops.combine(x, 1.0, x, 1.0, pending)
             ops.fill_zero(pending)
-        self._publish(pieces)
+        self._publish()
 
-    def _publish(self, pieces: Sequence[Span]) -> None:
-        member = self.member
-        member.align_copies(member.state.master)
-        member.publish(member.spans_of(pieces))
-        if member.state.low:
-            member.align_copies(member.state.low)
+    def _publish(self) -> None:
+        self.member.align_copies(self.member.state.master)
+        self.member.publish()
 
     def complete(self) -> None:
         """The centre moves early, but corrections keep their step, so the run is the same with or without."""

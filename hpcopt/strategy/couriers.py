@@ -10,7 +10,7 @@ from hpcopt.backend.ops import Array
 from hpcopt.comm.window import Window
 from hpcopt.layout.buffers import BF16, BYTE, FP32, Buffer
 from hpcopt.layout.codec import Codec
-from hpcopt.layout.spans import Span, cut
+from hpcopt.layout.spans import Span, chunk_elements, cut
 from hpcopt.strategy.member import Member
 from hpcopt.strategy.shared_centre import SharedCentre
 
@@ -59,7 +59,7 @@ class PlainCourier:
     def __init__(self, member: Member, centre: SharedCentre) -> None:
         self._backend, self._centre, self._weight = member.backend, centre, 0.0
         self._out, self._in = member.arrays[_OUT], member.arrays[_IN]
-        self.pieces: Sequence[Span] = list(cut([Span(0, member.packing.size)], len(centre.scratch)))
+        self.pieces: Sequence[Span] = list(cut([Span(0, member.gapless.size)], len(centre.scratch)))
 
     def begin(self, weight: float, number: int) -> None:
         self._weight = weight
@@ -95,8 +95,11 @@ class PackedCourier:
     """MPI cannot add packed values, so a part's owner does: it finds them in its inbox, between two layers.
 
     It also keeps a bf16 mirror of its part, which is what the others pull. Beside these it shows a ledger: how
-    many pushes the mirror holds in all, how many of each sender, and each sender's latest notice. A notice is
-    the push's number and its CRC, since MPI may deliver it before the push itself.
+    many pushes the mirror holds in all, how many of each sender, each sender's latest notice, and its latest
+    bypass. A notice is the push's number and its CRC, since MPI may deliver it before the push itself.
+
+    An owner that has not yet taken a replica's last push is bypassed: that replica adds to its part and reads
+    it in fp32. So an idle owner costs bytes, but holds nobody up.
     """
 
     @staticmethod
@@ -123,18 +126,19 @@ class PackedCourier:
         self._rank, self._index = world.rank, member.peers.rank
         self._out, self._in, self._packed = arrays[_OUT], arrays[_IN], arrays[_PACKED]
         by_owner = [list(cut([part], len(arrays[_NARROW]))) for _, part in centre.parts]
+        self._chunks = list(cut([Span(0, self._out.shape[1])], 4 * chunk_elements()))
         self._own_pieces = by_owner[self._index]
         self._places = {piece: (i, n) for i, pieces in enumerate(by_owner) for n, piece in enumerate(pieces)}
         self.pieces: Sequence[Span] = list(self._places)
         self._inbox, self._mirror, self._ledger = (
             Window(world, self._out.size, BYTE),
             Window(world, centre.parts[0][1].size, np.dtype(np.uint16)),
-            Window(world, 1 + 2 * replicas, np.dtype(np.int64)),
+            Window(world, 1 + 3 * replicas, np.dtype(np.int64)),
         )
         self.windows: Sequence[Window] = (self._inbox, self._mirror, self._ledger)
-        self._added, self._notices, self._posted, self._totals, self._mine = np.zeros((5, replicas), np.int64)
-        self._sending = self._unseen = np.zeros(replicas, bool)
-        self._number = 0
+        self._added, self._posted, self._totals, self._mine = np.zeros((4, replicas), np.int64)
+        self._sending = self._bypassed = np.zeros(replicas, bool)
+        self._weight, self._number = 0.0, np.zeros(1, np.int64)
 
     def _slot(self, message: Array, position: int) -> Array:
         return message[_WEIGHT_BYTES + position * len(self._packed) :][: len(self._packed)]
@@ -148,21 +152,21 @@ class PackedCourier:
         return self._packed[: self._codec.blocks(len(values)) * self._codec.block_bytes]
 
     def begin(self, weight: float, number: int) -> None:
-        """Where an owner has not yet taken the last push, that part of the change stays in the replica."""
         with self._ledger.together():
             for i, (owner, _) in enumerate(self._centre.parts):
                 self._ledger.read(owner, 0, self._totals[i : i + 1])
                 self._ledger.read(owner, 1 + self._index, self._mine[i : i + 1])
-        waiting = self._mine < self._posted >> 32
-        # A dropped push still tells an owner who was passed over, or its ledger would lag for good.
-        self._sending, self._number = ~waiting & (self._posted >> 32 < number), number
-        self._unseen = waiting | self._sending
+        self._bypassed, self._weight, self._number[0] = self._mine < self._posted >> 32, weight, number
+        # A dropped push still tells an owner who was bypassed, or its ledger might lag for good.
+        self._sending = ~self._bypassed & (self._posted >> 32 < number)
         self._out[self._sending, :_WEIGHT_BYTES] = np.array([weight], FP32).view(BYTE)
 
     def stage(self, piece: Span, change: Array) -> None:
         ops, (index, position) = self._backend.ops, self._places[piece]
+        if self._bypassed[index] and self._weight:
+            ops.combine(self._centre.scratch[: piece.size], self._weight, change)
+            self._centre.add_scratch(piece)
         if not self._sending[index]:
-            ops.fill_zero(change)
             return
         ops.pack(change, self._codec, self._packed_for(change))
         self._backend.download(self._packed, self._slot(self._out[index], position)).wait()
@@ -170,43 +174,57 @@ class PackedCourier:
         ops.unpack(self._packed_for(change), self._codec, 1.0, change)
 
     def launch(self) -> None:
-        """The mirrors are read first, so `fetch` knows that they lack this push."""
+        """The mirrors are read first, so `fetch` knows that they lack this push.
+
+        An owner that is quick may add it meanwhile. It then counts twice in this pull, but once in the centre.
+        """
         for window in self.windows:
             window.defer()
         for piece, (index, _) in self._places.items():
             owner, part = self._centre.parts[index]
-            self._mirror.read(owner, piece.start - part.start, self._in[piece.slice].view(np.uint16))
-        for index in np.flatnonzero(self._sending).tolist():
-            owner, message = self._centre.parts[index][0], self._out[index]
-            self._posted[index] = self._number << 32 | zlib.crc32(message)
-            self._inbox.write(owner, self._index * len(message), message)
-            self._ledger.write(owner, 1 + len(self._added) + self._index, self._posted[index : index + 1])
+            if not self._bypassed[index]:
+                self._mirror.read(owner, piece.start - part.start, self._in[piece.slice].view(np.uint16))
+        replicas = len(self._added)
+        for index, ((owner, _), message) in enumerate(zip(self._centre.parts, self._out, strict=True)):
+            if self._bypassed[index]:
+                self._ledger.write(owner, 1 + 2 * replicas + self._index, self._number)
+            elif self._sending[index]:
+                self._posted[index] = int(self._number[0]) << 32 | zlib.crc32(message)
+                for span in self._chunks:
+                    self._inbox.write(owner, self._index * len(message) + span.start, message[span.slice])
+                self._ledger.write(owner, 1 + replicas + self._index, self._posted[index : index + 1])
 
     def finish(self) -> int:
         for window in self.windows:
             window.flush()
-        return int((self._totals - self._mine).min())
+        return int((self._totals - self._mine)[~self._bypassed].min())
 
     def fetch(self, piece: Span, out: Array) -> None:
         narrow, (index, position) = self._arrays[_NARROW][: piece.size], self._places[piece]
-        self._backend.upload(self._in[piece.slice], narrow).wait()
-        self._backend.ops.combine(out, 1.0, narrow)
-        if self._unseen[index]:
+        if self._bypassed[index]:
+            with self._centre.open(piece, "read") as values:
+                self._backend.ops.combine(out, 1.0, values)
+        else:
+            self._backend.upload(self._in[piece.slice], narrow).wait()
+            self._backend.ops.combine(out, 1.0, narrow)
+        if self._bypassed[index] or self._sending[index]:
             self._add_from(self._out[index], position, out)
 
     def serve(self) -> None:
         message, centre, changed = self._arrays[_RECEIVED], self._centre, False
-        self._ledger.read(self._rank, 1 + len(self._added), self._notices)
-        for sender in np.flatnonzero(self._notices >> 32 > self._added).tolist():
-            self._inbox.read(self._rank, sender * len(message), message)
-            number, crc = divmod(int(self._notices[sender]), 1 << 32)
+        notices, bypasses = ledger = np.empty((2, len(self._added)), np.int64)
+        self._ledger.read(self._rank, 1 + len(self._added), ledger.reshape(-1))
+        for sender in np.flatnonzero(notices >> 32 > self._added).tolist():
+            for span in self._chunks:
+                self._inbox.read(self._rank, sender * len(message) + span.start, message[span.slice])
+            number, crc = divmod(int(notices[sender]), 1 << 32)
             if zlib.crc32(message) != crc:
                 continue
             for position, piece in enumerate(self._own_pieces):
                 self._backend.ops.fill_zero(centre.scratch[: piece.size])
                 self._add_from(message, position, centre.scratch[: piece.size])
                 centre.add_scratch(piece)
-            self._added[sender], changed = number, True
+            self._added[sender], changed = max(number, bypasses[sender]), True
         if changed:
             self._show()
 

@@ -11,7 +11,7 @@ from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import StrategyConfig
-from hpcopt.layout.spans import Packing, Span, intersect, shares
+from hpcopt.layout.spans import Gapless, Span, intersect, shares
 from hpcopt.optim.gradient_sum import gather_shares
 from hpcopt.optim.local import Trained
 
@@ -40,6 +40,8 @@ class Member:
     flats: Mapping[str, Flat]
     arrays: Mapping[str, Array]
     """With `flats`, what the strategy declared."""
+    polled: bool = False
+    """Whether `between_layers` is called all through a step."""
 
     @cached_property
     def buckets(self) -> list[Span]:
@@ -51,13 +53,13 @@ class Member:
         return intersect(self.all_owned, self.buckets)
 
     @cached_property
-    def packing(self) -> Packing:
+    def gapless(self) -> Gapless:
         """The share without its gaps. A *piece* is a range of that."""
-        return Packing(self.buckets)
+        return Gapless(self.buckets)
 
     @cached_property
     def _places(self) -> list[Span]:
-        return [self.packing.locate(span) for span in self.owned]
+        return [self.gapless.locate(span) for span in self.owned]
 
     def _within(self, piece: Span) -> Iterator[tuple[Span, slice]]:
         for index in range(max(0, bisect_right(self._places, (piece.start,)) - 1), len(self._places)):
@@ -94,13 +96,14 @@ class Member:
             gather_shares(flat, self.all_buckets, self.group)
         self.share_copies(flat)
 
-    def publish(self, spans: Sequence[Span] | None = None) -> None:
+    def publish(self) -> None:
         """Brings the weights that the model computes with up to date with this share of the master weights."""
         master, low = self.state.master, self.state.low
-        if self.group.size > 1 and not isinstance(master, PartialFlat):
+        if low and isinstance(master, PartialFlat):
+            self.copy(master, low)
+            self.gather(low)
+            return
+        if self.group.size > 1:
             self.gather(master)
-            spans = self.all_buckets
         if low:
-            self.copy(master, low, spans)
-            if isinstance(master, PartialFlat):
-                self.gather(low)
+            self.copy(master, low, self.all_buckets)

@@ -15,7 +15,7 @@ class SharedCentre:
 
     def __init__(self, member: Member) -> None:
         self._backend = member.backend
-        total, peers = member.packing.size, member.peers
+        total, peers = member.gapless.size, member.peers
         self.parts = [
             (owner, share(total, peers.size, i)) for i, owner in enumerate(peers.allgather(member.world.rank))
         ]

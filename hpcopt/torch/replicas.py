@@ -173,6 +173,7 @@ class Replicas:
                 "step() cannot use these arguments.", "Give a function, or scaler=, or neither."
             )
         meets = replica.strategy.next_meeting(self.steps) == self.steps + 1
+        meets &= not replica.settings.overlap or (self.steps + 1) % replica.settings.sync_every == 0
         # A check would make the ranks wait for each other, which is what an overlapped exchange avoids.
         if replica.settings.overlap:
             if problem:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from hpcopt.errors import DivergenceError, HpcoptError
 from hpcopt.training.loop import Loop
-from hpcopt.training.saving import NOT_FINITE
+from hpcopt.training.saving import COLLAPSED, NOT_FINITE
 from hpcopt.training.session import Session
 
 
@@ -43,11 +43,13 @@ def _check_final_model(session: Session, loop: Loop) -> None:
     if world.bcast(loop.totals.skipped) >= updates:
         loop.saver.fallback = None  # A resume would have no step left in which to do better.
         raise DivergenceError("No update was made, since no step had a finite loss and gradient.")
-    held_out = len(session.corpus.held_out) > 0
+    held_out, excess = len(session.corpus.held_out) > 0, loop.saver.excess_loss()
+    if excess == COLLAPSED:
+        raise DivergenceError("The weights have grown so large that the model's outputs are all alike.")
     if held_out and loop.totals.eval_loss is not None:
         return
     cause = f"The {'held-out ' * held_out}loss at the end of the run is not finite."
-    if loop.saver.excess_loss() == NOT_FINITE:
+    if excess == NOT_FINITE:
         raise DivergenceError(cause)
     with world.agreed():
         if held_out:
@@ -63,22 +65,18 @@ def _resume_flags(session: Session) -> str:
 
 def _roll_back(session: Session, loop: Loop) -> str:
     settings, path = session.job.settings, loop.saver.roll_back()
-    changes = f"--learning-rate {settings.learning_rate / 10:g}" + " --precision bf16" * (
-        settings.precision == "fp16"
-    )
-    advice = f"Lower the rate: add {changes} {_resume_flags(session)}"
-    if path is None:
-        return f"{advice} to start again."
-    fallback = loop.saver.fallback
-    doubt = ", though its loss had risen already; another --output-dir starts afresh" * bool(
-        fallback and fallback[1]
-    )
-    return f"{advice} to go on from {path}{doubt}."
+    rate = min(settings.learning_rate / 10, settings.without("learning_rate").learning_rate)
+    changes = f"--learning-rate {rate:g}"
+    if settings.precision == "fp16":
+        backend = session.engine.backend
+        changes += f" --precision {'bf16' if backend.on_host else backend.default_precision}"
+    start = f"go on from {path}" if path else "start again"
+    return f"Lower the rate: add {changes} {_resume_flags(session)} to {start}."
 
 
 def _whereabouts(session: Session, loop: Loop, completed: bool) -> str:
     saver, settings, resume = loop.saver, session.job.settings, _resume_flags(session)
-    if saver.step == loop.step:
+    if saver.step == loop.step and not loop.unsaved:
         return (
             f"The model is in {saver.path}" if completed else f"Go on from step {loop.step:,} with {resume}"
         )
@@ -87,7 +85,7 @@ def _whereabouts(session: Session, loop: Loop, completed: bool) -> str:
     folder = shlex.quote(str(session.path))
     if saver.step is None:
         return f"Metrics are in {folder}; no checkpoint was saved (--save-every 0)"
+    lost = "the run's end was" if saver.step == loop.step else f"the steps after {saver.step:,} were"
     return (
-        f"Metrics are in {folder}; the steps after {saver.step:,} were not saved (--save-every 0). "
-        f"Step {saver.step:,} is in {saver.path}"
+        f"Metrics are in {folder}; {lost} not saved (--save-every 0). Step {saver.step:,} is in {saver.path}"
     )

@@ -48,7 +48,7 @@ class Loop:
         self._meetings = Meetings(session.engine.ranks, self._strategy.lockstep)
         self._engine.interrupt.requested = self._is_interrupted
         self._skips_in_a_row = 0
-        self._unsaved = not self.saver.is_own and self.step > 0
+        self.unsaved = not self.saver.is_own and self.step > 0
 
     def run(self) -> None:
         going = self._begin()
@@ -73,8 +73,10 @@ class Loop:
                     )
             return not (self.evaluation_due and self._conclude_period())
         figures: Figures = {}
-        if resumed and resumed.steps_past_centre and self.step == self._last:
-            figures, totals.eval_loss, self._unsaved = self._strategy.meet(self.step, final=True), None, True
+        if resumed and self.step == self._last != resumed.state.settings["max_steps"]:  # It was cut short.
+            self.unsaved = True
+            if resumed.steps_past_centre:
+                figures, totals.eval_loss = self._strategy.meet(self.step, final=True), None
         if totals.eval_loss is None:
             figures |= self._evaluate_if_due()
         if self._file and figures:
@@ -94,7 +96,7 @@ class Loop:
             waits = self._world.allgather(waited)
             waited, self._deadline.meeting = sum(waits) / len(waits), max(waits)
         if step > self.step:
-            self.step, self.totals.eval_loss, self._unsaved = step, None, True
+            self.step, self.totals.eval_loss, self.unsaved = step, None, True
             figures |= self._evaluate_if_due()
         self._log.close_period(step, figures, waited)
         return not self._conclude_period()
@@ -113,7 +115,7 @@ class Loop:
                 return limit, waited
             if self.requests & Request.URGENT:
                 # Slower replicas have no time to catch up, so the checkpoint keeps what the others did ahead.
-                self._unsaved |= not self._strategy.lockstep
+                self.unsaved |= not self._strategy.lockstep
                 return min(self._log.last_whole_step(), meeting), waited
             limit = furthest
 
@@ -226,7 +228,7 @@ class Loop:
                 f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW[settings.precision]} times in "
                 f"a row, by step {self.step:,}."
             )
-        stops = self._announce_stop() or last or (self.step == settings.stop_after and self._unsaved)
+        stops = self._announce_stop() or last or (self.step == settings.stop_after and self.unsaved)
         every, seconds = settings.save_interval
         if (every or seconds) and (stops or Request.SAVE in requests or self._is_due(every)):
             self._save(stops)
@@ -246,12 +248,14 @@ class Loop:
 
     def _save(self, stops: bool) -> None:
         started = time.monotonic()
-        if not (self._session.restore_folder() or self._unsaved):
+        if not (self._session.restore_folder() or self.unsaved):
             return
         excess = self.saver.excess_loss()
         # A stop saves even such weights, since fp16 may overflow on one sequence and not on the next.
         if stops or excess != NOT_FINITE:
             self._count_sent()
             self.saver.save(self.step, excess, self.totals, self._log.ahead())
-            self._unsaved = False
+            self.unsaved = False
+        else:
+            self.saver.put_off(self.step)
         self._deadline.saved(time.monotonic() - started)

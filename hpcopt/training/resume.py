@@ -171,6 +171,15 @@ def check_same_model(spec: ModelSpec, name: str, checkpoint: Checkpoint) -> None
     _check_same_origin(name, checkpoint)
 
 
+def check_may_end(checkpoint: Checkpoint) -> None:
+    if checkpoint.steps_past_centre and checkpoint.settings.save_contents == "centre":
+        raise InputError(
+            f"The run cannot end at step {checkpoint.state.step:,}: {checkpoint.path} holds only a centre "
+            "that lacks the last steps.",
+            "Raise --max-steps or --epochs, or export that checkpoint as it is.",
+        )
+
+
 def check_same_base(fingerprint: str | None, name: str, checkpoint: Checkpoint) -> None:
     if fingerprint != checkpoint.state.base_fingerprint:
         raise InputError(

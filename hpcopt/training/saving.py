@@ -7,6 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from hpcopt.engine.runner import Outcome
+from hpcopt.layout.spans import Span
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import RunState, checkpoint_path
 from hpcopt.store.run_folder import RunFolder, resume_point
@@ -15,7 +17,7 @@ from hpcopt.training.session import Session
 
 NOT_FINITE = sys.float_info.max
 """The excess loss of weights whose loss is not finite. JSON has no infinity."""
-_COLLAPSED = NOT_FINITE / 2
+COLLAPSED = NOT_FINITE / 2
 """Of weights so large that a norm overflows and returns zeros, which makes the loss that of a uniform guess."""
 
 
@@ -28,6 +30,7 @@ class Saver:
     def __init__(self, session: Session) -> None:
         self._session, resumed = session, session.resumed
         self.saved_at = time.monotonic()
+        self._probed = Span(0, session.job.grid.dp)
         self.step = resumed.state.step if resumed else None
         self.path = resumed.path if resumed else None
         """The newest checkpoint, which for a branch lies in another folder at first."""
@@ -39,14 +42,31 @@ class Saver:
     def is_own(self) -> bool:
         return self.path is not None and self.path.parent.parent.resolve() == self._session.path.resolve()
 
+    def _probe(self, centre: bool) -> Outcome:
+        data, first = self._session.corpus.train, self._probed.start
+        return self._session.engine.evaluate(lambda index: data[first + index], self._probed.size, centre)
+
+    def put_off(self, step: int) -> None:
+        """In fp16 one sequence may overflow and the next not, so the next probe takes others."""
+        self._probed, self.saved_at = self._probed.shifted(self._probed.size), time.monotonic()
+        self._session.display.warn(
+            f"Step {step:,} is not saved, since the loss of its weights is not finite."
+        )
+
     def excess_loss(self) -> float | None:
         """Collective. How far the loss on a few training sequences is above twice that of a uniform guess.
 
-        None where they cannot be read.
+        None where they cannot be read. Sequences without a target say nothing, so it looks further.
         """
-        engine, job, data = self._session.engine, self._session.job, self._session.corpus.train
-        of_centre = (True,) if engine.strategy.centre is None else (True, False)
-        outcomes = [engine.evaluate(data.__getitem__, job.grid.dp, centre) for centre in of_centre]
+        engine, job = self._session.engine, self._session.job
+        outcomes = [self._probe(centre=True)]
+        while not (outcomes[0].targets or outcomes[0].interrupted):
+            if self._probed.size > len(self._session.corpus.train):
+                return None
+            self._probed = Span(self._probed.stop, self._probed.stop + 2 * self._probed.size)
+            outcomes = [self._probe(centre=True)]
+        if engine.strategy.centre:
+            outcomes.append(self._probe(centre=False))
         if any(outcome.interrupted for outcome in outcomes):
             return None
         losses = [outcome.loss for outcome in outcomes]
@@ -54,7 +74,7 @@ class Saver:
             return NOT_FINITE
         uniform = math.log(job.spec.vocab)
         if any(math.isclose(loss, uniform, rel_tol=1e-6) for loss in losses):
-            return _COLLAPSED
+            return COLLAPSED
         return max(0.0, max(losses) - 2 * uniform)
 
     def save(self, step: int, excess: float | None, totals: Totals, ahead: list[dict[str, Any]]) -> None:
@@ -85,7 +105,7 @@ class Saver:
         session.in_folder(lambda folder: folder.prune(settings.keep_checkpoints, step, spared=fallback[0]))
 
     def roll_back(self) -> Path | None:
-        """Collective. Sets later checkpoints aside, and returns the one from which a resume will go on."""
-        step = self.fallback[0] if self.fallback and self.fallback[1] < NOT_FINITE else -1
+        """Collective. Sets aside what follows the last sound checkpoint, and returns where a resume will go on."""
+        step = self.fallback[0] if self.fallback and not self.fallback[1] else -1
         self._session.in_folder(lambda folder: folder.mark_diverged(step))
         return self._session.engine.ranks.world.once(lambda: resume_point(self._session.path))

@@ -172,8 +172,8 @@ class _Setup:
             self._stack.callback(checkpoint.close)
 
         def resolve() -> Settings:
-            if checkpoint and folder and not holds_run(path):
-                folder.record_origin(checkpoint.path)
+            if folder and not holds_run(path):
+                folder.record_origin(checkpoint.path if checkpoint else None)
             asked = _tiny_from_scratch(settings) if "model" in settings.given else settings
             resolved = _tiny_from_scratch(resume.with_earlier_jobs(asked, path, checkpoint, world.size, warn))
             check_settings(resolved)
@@ -230,6 +230,9 @@ class _Setup:
                     f"The run would end at step {settings.max_steps}, and its checkpoint is at step "
                     f"{resumed.step}. Raise --max-steps or --epochs, or drop them."
                 )
+            saved = self._checkpoint
+            if saved and saved.state.step == settings.max_steps:
+                resume.check_may_end(saved)
         return replace(job, settings=with_absolute_paths(settings)), sequences
 
     def _describe(

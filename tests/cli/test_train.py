@@ -15,7 +15,8 @@ SHORT = ("--max-steps", 12, "--seq-len", 32, "--val-split", 0.0005)
 
 
 def test_the_main_job(tmp_path):
-    done = launch.python(8, "-m", "hpcopt.train", "--tp", 2, "--strategy", "easgd", *SHORT, cwd=tmp_path)
+    words = "-m", "hpcopt.train", "--tp", 2, "--strategy", "easgd", "--easgd-rule", "carry"
+    done = launch.python(8, *words, *SHORT, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("Layout: tp 2 x pp 1 x dp 4, easgd") == 1
     assert "tokens/s" in done.stdout and "\x1b" not in done.stdout

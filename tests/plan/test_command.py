@@ -128,6 +128,14 @@ def test_no_strategy_is_advised_that_saves_little(capsys):
         assert savings or network != "1Gbit"
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("1 --zero", "a node holds one replica"), ("6 --tp 2 --pp 2", "whole replicas")]
+)
+def test_a_node_that_makes_no_sync_group_is_refused(capsys, flags, cause):
+    words = f"plan --nodes 2 --gpu H100 --strategy easgd --sync-group node --gpus-per-node {flags}".split()
+    assert main(words) == 2 and cause in capsys.readouterr().err
+
+
 def write_calibration(path, device="cpu", precision="fp32", **card):
     machine = Machine(device, "Any text", precision, 2, ["host"], [0], "MPI", None, {}, **card)
     rates = {"matmul": 8e9, "attention": 4e9, "memory_bandwidth": 2e9}

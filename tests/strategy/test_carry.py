@@ -89,7 +89,9 @@ def _resumed(world, settings):
                 state, x = opt.state_dict(), np.zeros(SIZE)
                 opt.close()
                 opt = hpcopt.Optimizer(split(x), world.comm, learning_rate=RATE, **settings)
-                opt.load_state_dict(state)
+                # The ranks of a group have the same state, so one file serves them all.
+                size = settings.get("sync_group", 1)
+                opt.load_state_dict(world.allgather(state)[world.rank // size * size])
         opt.average()
         opt.close()
         ends.append(x)
@@ -159,9 +161,24 @@ def test_racing_replicas_lose_nothing_to_packing_or_overlap(cluster, kind, overl
     np.testing.assert_allclose([x for x, *_ in results], [expected] * 3, rtol=0, atol=1e-10)
 
 
-def test_packed_pushes_that_an_owner_has_not_taken_count_as_unseen(cluster):
-    """Rank 0 idles, so its part of the centre never shows rank 2's pushes to rank 1."""
-    settings = ASYNC | {"compress": "int8", "max_staleness": 4}
-    results = cluster.run(3, in_order, settings, [2, 1] * 6 + [0, 1, 2] * 6)
-    assert [line.get("staleness") for _, line in results[1][2]][:6] == [1, 2, 3, 4, None, None]
-    assert all("staleness" in log[-1][1] for _, _, log, _ in results)
+def test_an_idle_owner_is_bypassed(cluster):
+    """Rank 0 never adds the packed pushes to its part, and the others train on as they would unpacked."""
+    order, settings = [2, 1] * 12 + [0, 1, 2] * 2, ASYNC | {"expected_staleness": 4}
+    plain, packed = (cluster.run(3, in_order, settings | _packing(kind), order) for kind in ("none", "int8"))
+    for rank in (1, 2):
+        assert all(line["staleness"] <= 4 for _, line in packed[rank][2])
+        np.testing.assert_allclose(packed[rank][0], plain[rank][0], rtol=0, atol=0.05)
+    assert np.abs(plain[1][0] - START).max() > 0.3
+
+
+def _edited(world):
+    x = START.copy()
+    with hpcopt.Optimizer([x], world.comm, learning_rate=0.0, strategy="async", sync_group=2) as opt:
+        opt.step([x])
+        x[-1] = 5
+        opt.average()
+    return x[-1]
+
+
+def test_an_edit_in_one_ranks_share_is_pushed_by_its_group(cluster):
+    assert cluster.run(2, _edited) == [pytest.approx(5)] * 2

@@ -90,7 +90,7 @@ def _watched(world, values):
     def closing(engine):
         arrays, seen["at"] = engine.memory.arrays, engine.part.position
         # Under the carry rule only a tensor's owner keeps its centre.
-        names = ("trained", "master", *["centre"] * (not engine.strategy.carries))
+        names = ("trained", "master", *["centre"] * (not engine.part.job.settings.carries))
         flats = [arrays[name] for name in names if name in arrays]
         for kind, spans in (("replicated", replicated_spans), ("tied", tied_spans)):
             seen[kind] = b"".join(flat[span.slice].tobytes() for flat in flats for span in spans(engine.part))

@@ -31,9 +31,12 @@ class Cluster:
             links = [listener.accept() for _ in range(RANKS)]
         self._links = sorted(links, key=lambda link: link.recv())
 
-    def run(self, ranks, function, *args, env=None, seconds=120):
+    def run(self, ranks, function, *args, env=None, seconds=240):
         """Calls a module-level `function(world, *args)` on so many ranks, and returns each rank's result."""
+        if self._process and time.monotonic() + seconds > self._ends:
+            self.close()
         if self._process is None:
+            self._ends = time.monotonic() + self._seconds
             self._start()
         for link in self._links[:ranks]:
             link.send((ranks, function, args, env or {}))
@@ -111,7 +114,8 @@ def _serve(address):
             return
         try:
             with mock.patch.dict(os.environ, env):
-                link.send((function(groups[size], *args), None))
+                # A command that fails keeps its clock's lock.
+                link.send((function(Group(groups[size].comm), *args), None))
         except Exception as error:
             shared = isinstance(error, HpcoptError) and error.shared
             link.send((error, None) if shared else (None, traceback.format_exc()))

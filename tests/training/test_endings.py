@@ -15,7 +15,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.engine.engine import Engine
 from hpcopt.errors import DivergenceError, InputError
 from hpcopt.training.space import check_space
-from tests.support.runs import Run, assert_same_bits, read_tensors
+from tests.support.runs import Run, assert_same_bits, counting_rows, read_tensors, write_rows
 from tests.training.faults import at_steps, train_with
 
 WILD = {"optimizer": "sgd", "learning_rate": 300.0, "max_grad_norm": 0.0, "max_steps": 30}
@@ -35,14 +35,14 @@ def diverge(train, *arguments, **values):
     return caught.value
 
 
-def test_a_diverging_run_keeps_a_usable_checkpoint_and_fails_again_the_same_way(train):
+def test_a_run_that_is_ruined_from_its_first_step_fails_the_same_way_until_the_advice_is_taken(train):
     run = Run(train.folder / "run")
     values = WILD | {"output_dir": run.folder, "resume": "auto", "save_every": "2", "keep_checkpoints": 1}
     first = diverge(train, **values)
-    kept = run.checkpoints
-    assert run.summary["status"] == "failed" and len(kept) == 1 and str(kept[0]) in first.remedy
-    assert str(diverge(train, **values)) == str(first) and run.checkpoints == kept
-    assert train(2, **values | {"learning_rate": 1e-9}).summary["status"] == "completed"
+    assert run.summary["status"] == "failed" and list((run.folder / "checkpoints").glob("*.diverged"))
+    assert str(diverge(train, **values)) == str(first) and "start again" in first.remedy
+    summary = train(2, **values | advised(first)).summary
+    assert summary["status"] == "completed" and summary["eval_loss"] < summary["initial_eval_loss"]
     assert run.column("step") == list(range(1, 31)) and None not in run.column("loss")
 
 
@@ -65,6 +65,35 @@ def test_a_finite_but_ruined_checkpoint_does_not_displace_a_good_one(train, faul
     assert [path.stem[-1] for path in run.checkpoints] == ["4", "8"]
 
 
+def test_weights_so_large_that_every_token_is_as_likely_are_no_success(train):
+    assert "all alike" in diverge(train, at_steps, (None, [2], "collapse"), max_steps=2).cause
+
+
+def test_rows_without_a_target_do_not_vouch_for_a_checkpoint(train):
+    rows = [
+        row | {"labels": [-100] * len(row["labels"])} if n % 8 else row
+        for n, row in enumerate(counting_rows())
+    ]
+    values = {"data": (write_rows(train.folder / "sparse.jsonl", rows),), "no_pack": True, "val_split": 0.0}
+    values |= {"global_batch_size": 24, "max_steps": 3, "save_every": "1", "keep_checkpoints": 1}
+    run = Run(train.folder / "run")
+    diverge(train, at_steps, (None, [3], "ruin"), output_dir=run.folder, **values)
+    assert [path.stem[-1] for path in run.checkpoints] == ["2"]
+
+
+def test_fp16_may_overflow_29_times_in_a_row(train):
+    values = {"precision": "fp16", "max_steps": 31, "global_batch_size": 1, "eval_every": 0}
+    assert train_with(train, 1, at_steps, (0, range(2, 31), "nan"), **values)[0].summary["skipped"] >= 29
+    with pytest.raises(DivergenceError, match="30 times in a row"):
+        train_with(train, 1, at_steps, (0, range(1, 31), "nan"), **values)
+
+
+def test_a_run_does_not_end_on_a_centre_that_lacks_its_steps(train):
+    run = train(2, stop_after=4, strategy="diloco", sync_every=50, save_contents="centre")
+    with pytest.raises(InputError, match="lacks the last steps"):
+        train(2, output_dir=run.folder, resume="auto", max_steps=4)
+
+
 def test_a_run_without_one_update_is_no_success(train):
     values = {"output_dir": train.folder / "run", "resume": "auto", "max_steps": 4, "val_split": 0.0}
     for _ in range(2):
@@ -72,14 +101,23 @@ def test_a_run_without_one_update_is_no_success(train):
     assert train(2, **values).summary["status"] == "completed"
 
 
-@pytest.mark.parametrize("strategy", ["diloco", "easgd"])
-def test_a_run_that_is_shortened_to_its_checkpoint_makes_the_final_exchange(train, strategy):
-    values = {"strategy": strategy, "sync_every": 50, "lr_schedule": "constant", "warmup_steps": 0}
+@pytest.mark.parametrize(
+    "values",
+    [{"strategy": "diloco", "sync_every": 50}, {"strategy": "easgd", "compress": "topk", "overlap": 1}],
+)
+def test_a_run_that_is_shortened_to_its_checkpoint_makes_the_final_exchange(train, values):
+    values = values | {"lr_schedule": "constant", "warmup_steps": 0}
     run, whole = train(2, stop_after=4, **values), train(2, max_steps=4, **values)
+    again = {"output_dir": run.folder, "resume": "auto", "max_steps": 4}
+    assert "end was not saved" in train_with(train, 2, save_every="0", **again)[1]
     for _ in range(2):
-        train(2, output_dir=run.folder, resume="auto", max_steps=4, **values)
-        assert_same_bits(run.tensors(), whole.tensors())
-        assert run.summary["eval_loss"] == whole.summary["eval_loss"] == run.metrics[-1]["eval_loss"]
+        train(2, **again)
+        assert run.summary["eval_loss"] == run.metrics[-1]["eval_loss"]
+        if "compress" not in values:
+            assert_same_bits(run.tensors(), whole.tensors())
+            assert run.summary["eval_loss"] == whole.summary["eval_loss"]
+    if "compress" in values:  # It had made one more exchange than a run that knew its end.
+        assert_same_bits(run.tensors("model"), run.tensors("replicas/1/model"))
 
 
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3), (3, 1)])
@@ -112,6 +150,12 @@ def test_a_branch_goes_on_from_its_origin(train, again):
     (branch.folder / "summary.json").unlink()
     with pytest.raises(InputError, match="from which it branched, is gone"):
         train(output_dir=branch.folder, resume=resume)
+
+
+def test_a_fresh_run_forgets_the_origin_that_a_killed_branch_left(train):
+    (folder := train.folder / "run").mkdir()
+    (folder / ".origin").write_text(str(train(max_steps=1).checkpoints[0]))
+    assert train(output_dir=folder, max_steps=1).column("step") == [1] and not (folder / ".origin").exists()
 
 
 def test_the_last_line_says_what_is_saved(train):

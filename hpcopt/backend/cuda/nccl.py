@@ -74,7 +74,7 @@ class Transfer:
 class NcclTransport:
     """`hpcopt.comm.transport.Transport` for one group, whose members must all build it together."""
 
-    def __init__(self, backend: CudaBackend, rank: int, size: int, share: Callable[[object], object]) -> None:
+    def __init__(self, backend: CudaBackend, rank: int, size: int, bcast: Callable[[object], object]) -> None:
         self.rank, self.size = rank, size
         self._nccl = nccl = _library()
         self._types = {
@@ -86,7 +86,7 @@ class NcclTransport:
         backend.use()
         # With priority, a transfer gets multiprocessors as soon as a matmul's blocks leave them.
         self._side = cupy.cuda.Stream(non_blocking=True, priority=HIGH_PRIORITY)
-        self._comm = nccl.NcclCommunicator(size, share(nccl.get_unique_id() if rank == 0 else None), rank)
+        self._comm = nccl.NcclCommunicator(size, bcast(nccl.get_unique_id() if rank == 0 else None), rank)
         # CuPy destroys a communicator that it collects, which after an error would wait for the other ranks
         # forever. With this reference it is never collected, and only `close` destroys it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._comm))
