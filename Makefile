@@ -8,6 +8,9 @@ TEST_ENV := $(VENV)/.installed-test
 # Another MPI's mpirun would abort the one that the environment brings.
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
+# Otherwise every rank of every test would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 # CUDA 13 needs driver 580, and no longer compiles for the V100.
 GPU_EXTRA = $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda13" : ",cuda12" }')

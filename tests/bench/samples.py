@@ -6,7 +6,7 @@ from hpcopt.bench.catalogue import figure
 from hpcopt.store.bench_file import Benchmark, Machine, write_benchmark
 
 FORMAT_1 = Path(__file__).parents[1] / "released" / "earlier" / "benchmark.json"
-FORMAT_2 = Path(__file__).with_name("format-2.json")
+FORMAT_2 = Path(__file__).parents[1] / "released" / "version-2" / "benchmark.json"
 """From the stand-in for CuPy, so its figures mean nothing."""
 
 

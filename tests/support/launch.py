@@ -13,6 +13,7 @@ def environment(**extra):
         **os.environ,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",  # Ranks outnumber cores, so one that waits should sleep.
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
