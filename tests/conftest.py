@@ -1,7 +1,19 @@
+from collections import Counter
+
 import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.runs import Trainer
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if sweep := item.get_closest_marker("sweep"):
+            seen[item.function] += 1
+            if seen[item.function] > sweep.kwargs.get("quick", 1):
+                item.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(scope="session")

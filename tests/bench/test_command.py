@@ -15,6 +15,7 @@ MATMUL = ("compute.matmul", {"rank": 0, "host": "a"})
 LATENCY = ("comm.latency", {"scope": "between"})
 
 
+@pytest.mark.long
 def test_a_job_on_uneven_nodes_writes_its_files_and_fails_its_floor(tmp_path):
     (tmp_path / "site.toml").write_text('"comm.bandwidth scope=between" = "1 PB/s"\ncompute.matmul = 1\n')
     words = "bench comm --pairs --min-bytes 1K --max-bytes 1K --iters 1 --threads 1 --device cpu --json"
@@ -183,6 +184,7 @@ def test_a_host_name_that_the_locale_lacks_is_still_printed(tmp_path, monkeypatc
     assert "host=nœud" in (tmp_path / "out").read_text(encoding="utf-8")
 
 
+@pytest.mark.long
 def test_compare_fails_the_limits_that_the_job_failed(tmp_path):
     (tmp_path / "site.toml").write_text('"comm.latency" = "1 s"')
     limits, result = ("--expect", str(tmp_path / "site.toml")), str(tmp_path / "b.json")

@@ -72,6 +72,7 @@ def _in_transports(name, then, applies):
     return mock.patch.object(Rig, "transport", transport)
 
 
+@pytest.mark.long
 def test_all_tests_give_every_figure_as_each_ends(bench, tmp_path):
     stages = bench(2, "compute comm rma io train")
     assert [stage.figures[-1].test for stage in stages] == ["compute", "comm", "rma", "io", "train"]
@@ -196,6 +197,7 @@ def _wrong_replicas(world):
     return _after(Engine, "step", spoil)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("test", "fault", "message"),
     [

@@ -15,6 +15,7 @@ from hpcopt.comm.group import Group
 from tests.support.launch import hpcopt
 
 
+@pytest.mark.long
 def test_under_a_launcher(tmp_path):
     done = hpcopt(2, "doctor", "--dir", tmp_path, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -30,6 +31,7 @@ def test_under_a_launcher(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_alone_with_a_folder_that_is_not_there(tmp_path):
     done = hpcopt(0, "doctor", "--dir", tmp_path / "none")
     assert done.returncode == 1
@@ -111,6 +113,7 @@ def measure_with_a_second_a_swap(world, ranks_per_node):
         return network.measure_links(world, world.rank % ranks_per_node == 0, None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (4, 2), (3, 3)])
 def test_every_node_is_measured(cluster, ranks, nodes):
     for links in cluster.run(ranks, measure_with_a_second_a_swap, ranks // nodes):

@@ -1,11 +1,13 @@
 import json
 
 import h5py
+import pytest
 
 from hpcopt.cli.main import main
 from tests.support.launch import python
 
 
+@pytest.mark.long
 def test_a_run_is_described_and_its_damage_found(train, capsys):
     run = train(2, strategy="easgd", stop_after=4)
     checkpoint, plan = run.checkpoints[-1], run.folder / "plan.h5"

@@ -33,6 +33,7 @@ def test_the_main_job(tmp_path):
     assert (folder / "plan.h5").exists() and (folder / "checkpoints/step-00000012.h5").exists()
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     ours, theirs = pty.openpty()
     words, env = launch.command(2, "-m", "hpcopt.train", *SHORT), launch.environment(TERM="xterm")
@@ -47,6 +48,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert "━".encode() in shown and b"tokens/s" in shown and b"left" in shown
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("words", "message"),
     [

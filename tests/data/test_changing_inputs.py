@@ -69,6 +69,7 @@ def test_the_digest_is_that_of_the_stored_file(name):
         assert [*file.contents.sources.values()] == [hashlib.sha256(Path(name).read_bytes()).hexdigest()]
 
 
+@pytest.mark.long
 def test_a_token_file_that_is_overwritten_in_use_gives_no_changed_token():
     path, other = run("a.txt"), run("b.txt", "other.h5")
     with corpus_of(path) as corpus:
@@ -155,6 +156,7 @@ def test_a_change_of_data_is_named(now, sentence):
     assert describe_change({"/d/a": "1", "/d/b": "2"}, now, Path("c.h5")) == sentence
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "cell", ["[" + "1," * 10**6 + "]", "[{}," + "[]," * 40_000 + "]"], ids=["ids", "lists"]
 )

@@ -136,6 +136,7 @@ def test_an_id_outside_the_vocabulary_names_its_row(row):
             open_corpus(settings, 50, path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", ["one file", "short rows", "long rows"])
 def test_the_default_split_is_capped_and_another_is_not(shape):
     content = {

@@ -145,6 +145,7 @@ anything = st.recursive(leaves, lambda x: st.lists(x, max_size=3) | st.dictionar
 CHAT_BYTES = Tokenizer(BYTES.files() | {"chat_template.jinja": CHATML})
 
 
+@pytest.mark.long
 @seeded(200)
 @given(st.dictionaries(st.sampled_from(keys.split()), anything, min_size=1, max_size=5))
 def test_any_row_is_read_or_refused_with_its_line(row):

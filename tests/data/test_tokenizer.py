@@ -14,6 +14,7 @@ from tests.data.templates import CHATML, LLAMA3
 EXPORTED = tokenizers.Tokenizer.from_str(BYTES.files()["tokenizer.json"])
 
 
+@pytest.mark.long
 @seeded(100)
 @given(st.text(), st.text())
 def test_the_byte_tokenizer_gives_the_bytes_as_its_exported_file_does(one, other):

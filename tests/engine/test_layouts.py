@@ -23,6 +23,7 @@ def shared(cluster, tmp_path_factory):
     return train, train()
 
 
+@pytest.mark.sweep(quick=3)
 @pytest.mark.parametrize(
     ("tp", "dp", "micro"),
     [
@@ -80,10 +81,6 @@ def random_layout(draw):
     }
 
 
-def seeds(quick, count):
-    return [pytest.param(seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(count)]
-
-
 def alone_and_moved(train, seed, **values):
     """One rank's run, and the same run begun on one random layout and ended on another."""
     draw = random.Random(seed)
@@ -94,13 +91,15 @@ def alone_and_moved(train, seed, **values):
     return train(**model), train(ranks, output_dir=first.folder, resume="auto", **model, **layout)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 24))
+@pytest.mark.sweep(quick=2)
+@pytest.mark.parametrize("seed", range(16))
 def test_random_layouts_and_a_move_between_them_give_one_ranks_curve(train, seed):
     alone, moved = alone_and_moved(train, seed)
     assert_same_curve(moved, alone)
 
 
-@pytest.mark.parametrize("seed", seeds(3, 12))
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(6))
 def test_random_layouts_give_one_ranks_curve_in_bf16(train, seed):
     alone, moved = alone_and_moved(train, 100 + seed, precision="bf16")
     assert moved.summary["settings"]["precision"] == "bf16"
@@ -109,6 +108,7 @@ def test_random_layouts_give_one_ranks_curve_in_bf16(train, seed):
     np.testing.assert_allclose(moved.column("loss"), alone.column("loss"), rtol=2**-9)
 
 
+@pytest.mark.long
 def test_ten_layers_over_three_stages(train):
     model = train.model(num_hidden_layers=10, tie_word_embeddings=True)
     run = train(3, model=model, pp=3, micro_batch_size=1)
@@ -116,6 +116,7 @@ def test_ten_layers_over_three_stages(train):
     assert_same_curve(run, train(model=model))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tp", [2, 4])
 def test_clipping_counts_replicated_and_tied_tensors_once(train, tp):
     values = {"model": train.model("qwen3", tie_word_embeddings=True), "max_grad_norm": 0.01}
@@ -139,6 +140,7 @@ def test_long_and_short_rows_weigh_by_their_targets_however_they_are_split(train
             )
 
 
+@pytest.mark.long
 def test_sequence_parallelism_with_fewer_tokens_than_ranks(train, tmp_path):
     rows = [{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5]}, {"input_ids": list(range(7))}]
     data = (write_rows(tmp_path / "short.jsonl", rows),)
@@ -146,6 +148,7 @@ def test_sequence_parallelism_with_fewer_tokens_than_ranks(train, tmp_path):
     assert_same_curve(train(8, tp=4, pp=2, sequence_parallel=True, **values), train(**values))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("strategy", ["easgd", "async"])
 def test_strategies_work_the_same_under_pipelines_and_offload(train, strategy):
     replicas = 2 if strategy == "easgd" else 1

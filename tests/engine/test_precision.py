@@ -5,6 +5,7 @@ from hpcopt.optim.loss_scale import LossScale
 from tests.support.runs import assert_same_bits
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
 def test_low_precision_follows_fp32_on_any_layout(train, precision, tolerance):
     values = {"model": train.model("qwen3", tie_word_embeddings=True)}
@@ -23,6 +24,7 @@ def test_low_precision_follows_fp32_on_any_layout(train, precision, tolerance):
         np.testing.assert_allclose(run.column("loss"), expected, rtol=tolerance)
 
 
+@pytest.mark.long
 def test_small_updates_reach_the_norm_weights_in_bf16(train):
     values = {"learning_rate": 1e-5, "lr_schedule": "constant", "max_steps": 100, "val_split": 0.0}
     wide, narrow = (

@@ -62,6 +62,7 @@ def copies_after_training(world, values):
     return held
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
@@ -96,6 +97,7 @@ def test_steps_without_a_target_change_nothing_and_are_counted(train, tmp_path):
     assert_same_bits(by_micro_batch.tensors(), alone.tensors())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["sync", "easgd", "async"])
 def test_five_rows_on_four_replicas_count_once_each(train, tmp_path, strategy):
     data = (write_rows(tmp_path / "five.jsonl", [{"input_ids": list(range(n))} for n in (2, 3, 5, 9, 17)]),)

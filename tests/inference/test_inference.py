@@ -58,6 +58,7 @@ def chatting(cluster, tmp_path_factory):
     return run
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "values",
     [
@@ -72,6 +73,7 @@ def test_a_run_scores_what_its_summary_says(shared, cluster, values):
     assert score(cluster, run.folder).eval_loss == pytest.approx(run.summary["eval_loss"], abs=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "layout"), [(3, {}), (8, {}), (2, {"tp": 2}), (8, {"tp": 2, "pp": 2})])
 def test_any_layout_gives_one_score(shared, cluster, ranks, layout):
     alone, split = score(cluster, shared[2].folder), score(cluster, shared[2].folder, ranks, **layout)
@@ -238,6 +240,7 @@ def test_bad_input(shared, chatting, cluster):
         assert message in refusal(cluster, *words, ranks=2)
 
 
+@pytest.mark.long
 def test_the_commands_need_no_launcher(chatting):
     assert hpcopt(0, "generate", chatting.folder, "--prompt", "cat?").stdout == "It sat.\n"
     done = hpcopt(0, "eval", chatting.folder, "--json", "--device", "cpu")

@@ -110,6 +110,7 @@ def test_frozen_weights_get_no_gradient_no_optimizer_state_and_no_matmul(shared,
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 @pytest.mark.parametrize("strategy", ["sync", "easgd", "async", "diloco"])
 def test_adapters_learn_under_each_strategy_and_nothing_else_is_kept(shared, cluster, strategy, method):

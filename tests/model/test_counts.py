@@ -87,6 +87,7 @@ WINDOWS = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers":
 SPLIT = {"tp": 2, "sequence_parallel": True}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "family", "config", "values"),
     [

@@ -45,6 +45,7 @@ def allocated(world, values):
     return block.nbytes, on_disk
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 def test_planned_bytes_are_the_allocated_bytes(train, capsys, tmp_path, seed):
     random = np.random.default_rng(seed)

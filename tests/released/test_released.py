@@ -122,6 +122,7 @@ def test_the_run_files_of_the_cases_hold_every_key():
     assert keys >= recorded("settings")["defaults"]["settings"].keys() - {"given"}
 
 
+@pytest.mark.sweep(quick=12)
 @pytest.mark.parametrize("name", settings.CASES)
 def test_settings(project, name):
     found, released = settings.outcome(project, name), recorded("settings")[name]

@@ -36,6 +36,7 @@ def test_h5py_alone_reads_whole_tensors_under_their_own_names(shared):
         np.testing.assert_array_equal(file["model/model.norm.weight"], np.ones(40, np.float32), strict=True)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "values", "chunk"),
     [(4, {"tp": 4}, 1 << 22), (6, {"pp": 3, "zero": True}, 1501), (4, {"tp": 2, "strategy": "easgd"}, 997)],

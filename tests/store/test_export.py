@@ -55,6 +55,7 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [FP32, BF16, FP16], ids=str)
 def test_import_then_export_gives_identical_tensors(shared, tmp_path, dtype):
     train, base, _ = shared
@@ -128,6 +129,7 @@ def test_an_adapter_holds_the_checkpoints_tensors_and_needs_no_base(shared, tmp_
     assert len(config["target_modules"]) == 7 and not (out / "config.json").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("method", "precision"), [("lora", "fp32"), ("qlora", "fp32"), ("qlora", "bf16")])
 def test_adapters_are_merged_onto_the_base_that_training_saw(shared, cluster, tmp_path, method, precision):
     train, base, _ = shared

@@ -111,6 +111,7 @@ def test_a_partial_snapshot_is_completed_at_its_own_commit_and_then_needs_no_net
     assert not hub.requests and not hub.warnings
 
 
+@pytest.mark.long
 def test_a_commit_is_found_after_the_repository_has_moved_on(hub):
     hub.commits[NEW] = INSTRUCT | {"chat_template.jinja": "new"}
     assert hub.find() == [NEW, "new"]
@@ -130,6 +131,7 @@ def test_a_resume_uses_the_commit_that_the_run_began_with(hub, tmp_path):
     assert done.returncode == 0 and "Resuming after step 1" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_an_offline_node_is_told_what_may_be_missing(hub):
     hub.cache(BARE)
     assert hub.find(offline=True) == [OLD, None]

@@ -9,18 +9,16 @@ from tests.support.runs import assert_same_bits
 
 CHUNKS = {"HPCOPT_CHUNK_ELEMENTS": "9000"}
 CARRY = {"strategy": "easgd", "easgd_rule": "carry"}
-long = pytest.mark.long
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("values", "layout"),
     [
         (CARRY, {"tp": 2}),
-        pytest.param(CARRY, {"pp": 2, "zero": True}, marks=long),
-        pytest.param(
-            {"strategy": "easgd", "sync_every": 3}, {"zero": True, "offload": "optimizer"}, marks=long
-        ),
-        pytest.param({"strategy": "diloco", "sync_every": 3}, {"tp": 2, "offload": "params"}, marks=long),
+        (CARRY, {"pp": 2, "zero": True}),
+        ({"strategy": "easgd", "sync_every": 3}, {"zero": True, "offload": "optimizer"}),
+        ({"strategy": "diloco", "sync_every": 3}, {"tp": 2, "offload": "params"}),
     ],
 )
 def test_two_sync_groups_train_like_two_replicas(train, values, layout):
@@ -33,20 +31,22 @@ def test_two_sync_groups_train_like_two_replicas(train, values, layout):
     assert grouped.summary["eval_loss"] == pytest.approx(plain.summary["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("values", [{}, pytest.param({"overlap": 1, "zero": True}, marks=long)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("values", [{}, {"overlap": 1, "zero": True}])
 def test_one_async_group_of_the_whole_node_trains_like_sync(train, values):
     run, plain = train(3, env=CHUNKS, strategy="async", sync_group="node", **SGD, **values), train(**SGD)
     assert_close(run.tensors("model"), plain.tensors("model"), 2e-5)
     assert (run.summary["settings"]["sync_group"], run.summary["sent_bytes"]) == ("3", 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [
         (2, {"strategy": "easgd", "compress": "topk", "overlap": 1}),
         (4, {"strategy": "diloco", "compress": "int4", "sync_group": "2", "zero": True, "precision": "bf16"}),
-        pytest.param(3, CARRY | {"overlap": 3, "offload": "optimizer"}, marks=long),
-        pytest.param(8, CARRY | {"compress": "int8", "overlap": 2, "sync_group": "2", "tp": 2}, marks=long),
+        (3, CARRY | {"overlap": 3, "offload": "optimizer"}),
+        (8, CARRY | {"compress": "int8", "overlap": 2, "sync_group": "2", "tp": 2}),
     ],
 )
 def test_stopping_and_evaluating_with_an_exchange_in_flight_change_no_bit(train, ranks, values):
@@ -71,7 +71,8 @@ def test_a_group_must_divide_the_replicas(train):
         train(3, sync_group="2", **CARRY)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(6, marks=long)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("ranks", [2, 6])
 def test_a_ranks_int4_traffic_stays_under_twice_the_packed_model(train, ranks):
     sync, packed = train(ranks, max_steps=4), train(ranks, max_steps=4, strategy="easgd", compress="int4")
     one_sum = sync.summary["sent_bytes"] / 4

@@ -28,6 +28,7 @@ def test_the_others_advance_while_a_windows_owner_sleeps(cluster, tmp_path):
     cluster.run(3, sleep_through, tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("env", "owner", "said"),
     [

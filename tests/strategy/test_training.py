@@ -57,6 +57,7 @@ def assert_close(left, right, tolerance):
         np.testing.assert_allclose(left[name], right[name], rtol=0, atol=tolerance, err_msg=name)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("rule", "tp", "pp"), [("paper", 2, 1), ("mean", 1, 2), ("diloco", 2, 2)])
 def test_a_split_model_follows_the_serial_rule_and_ends_with_an_exchange(train, cluster, rule, tp, pp):
     values = SGD | {"lr_schedule": "constant", "warmup_steps": 0, "weight_decay": 0.0, "max_grad_norm": 0.0}
@@ -71,6 +72,7 @@ def test_a_split_model_follows_the_serial_rule_and_ends_with_an_exchange(train, 
     np.testing.assert_allclose([(line["spread"], line["centre_moved"]) for line in lines], figures, rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("values", [SGD, LORA, SGD | {"sync_every": 3}], ids=["sgd", "lora", "every 3"])
 def test_one_async_replica_trains_like_the_local_optimizer(train, values):
     run, plain = train(strategy="async", **values), train(**values | {"sync_every": None})
@@ -101,6 +103,7 @@ def _watched(world, values):
     return seen
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "values"),
     [
@@ -127,6 +130,7 @@ def test_copies_stay_identical_under_tp_and_pp(train, cluster, rule, values):
     assert summary["eval_loss"] < summary["initial_eval_loss"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", ["paper", "diloco", "async"])
 def test_adapters_learn_in_bf16_and_the_centre_is_what_is_evaluated(train, rule):
     values = LORA | {"precision": "bf16", "learning_rate": 0.02, "max_steps": 12}
@@ -145,6 +149,7 @@ def _loss_of_centre(world, values, tensors):
         return session.engine.evaluate(session.corpus.held_out.__getitem__, len(session.corpus.held_out)).loss
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", PERIODIC)
 def test_an_interruption_or_an_evaluation_adds_no_exchange(train, rule):
     whole = train(2, **PERIODIC[rule])
@@ -155,6 +160,7 @@ def test_an_interruption_or_an_evaluation_adds_no_exchange(train, rule):
     assert_same_bits(resumed.tensors(), whole.tensors())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("before", "after", "period"), [(3, 3, 1), (3, 2, 4)])
 def test_a_resumed_async_run_neither_repeats_nor_skips_a_batch(train, cluster, before, after, period):
     values = train.settings(strategy="async", sync_every=period, eval_every=3, save_every="4", warmup_steps=4)
@@ -196,6 +202,7 @@ def test_the_fast_replica_takes_the_batches_and_the_stale_push_is_dropped(train,
     assert sum(Run(Path(values["output_dir"])).column("dropped_pushes")) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rule", ["paper", "diloco", "async"])
 def test_a_checkpoint_of_the_centre_alone_is_small_and_resumes(train, rule):
     first = train(2, stop_after=5, save_contents="centre", **ALL[rule])

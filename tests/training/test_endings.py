@@ -46,6 +46,7 @@ def test_a_run_that_is_ruined_from_its_first_step_fails_the_same_way_until_the_a
     assert run.column("step") == list(range(1, 31)) and None not in run.column("loss")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("values", [{}, {"strategy": "easgd", "sync_every": 3}, {"val_split": 0.0}])
 @pytest.mark.parametrize("ruined_at", [1, 5, 10])
 def test_the_advice_after_divergence_leads_to_a_good_model(train, values, ruined_at):
@@ -101,6 +102,7 @@ def test_a_run_without_one_update_is_no_success(train):
     assert train(2, **values).summary["status"] == "completed"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "values",
     [{"strategy": "diloco", "sync_every": 50}, {"strategy": "easgd", "compress": "topk", "overlap": 1}],
@@ -120,6 +122,7 @@ def test_a_run_that_is_shortened_to_its_checkpoint_makes_the_final_exchange(trai
         assert_same_bits(run.tensors("model"), run.tensors("replicas/1/model"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3), (3, 1)])
 def test_other_replicas_restart_from_the_mean_between_exchanges(train, before, after):
     values = {"strategy": "diloco", "sync_every": 8}
@@ -134,6 +137,7 @@ def test_other_replicas_restart_from_the_mean_between_exchanges(train, before, a
         np.testing.assert_allclose(found, np.mean([tensors[name] for tensors in saved], 0), atol=3e-7)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("again", ["the same command", "auto"])
 def test_a_branch_goes_on_from_its_origin(train, again):
     origin, branch = train(stop_after=4).checkpoints[0], Run(train.folder / "branch")

@@ -24,6 +24,7 @@ def test_one_ranks_nan_skips_the_step_on_all(train):
     assert "not finite: 1" in printed
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["easgd", "async", "diloco"])
 def test_a_replicas_nan_never_reaches_the_centre(train, strategy):
     values = {"tp": 2, "strategy": strategy, "sync_every": 2, "eval_every": 1, "max_steps": 4}
@@ -65,6 +66,7 @@ def test_free_space_is_checked_before_the_first_step(train):
         assert "warning" not in train_with(train, 1, disk_with, (free,), **values)[1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("room", "name"), [(2000, "plan.h5"), (100_000, "step-00000006.h5")])
 def test_a_full_disk_is_one_error_and_the_run_goes_on_afterwards(train, room, name):
     values = {"save_every": "3", "keep_checkpoints": 1}
@@ -91,6 +93,7 @@ def slow_start_and_slow_replica():
         yield
 
 
+@pytest.mark.long
 def test_ranks_that_wait_longer_than_the_timeout_for_one_that_works_are_not_hung(train):
     values = {"strategy": "easgd", "sync_every": 12, "max_steps": 12, "eval_every": 0}
     run, _ = train_with(train, 2, slow_start_and_slow_replica, (), hang_timeout="2s", **values)

@@ -15,6 +15,7 @@ def launch(train, rank, step, fault, **values):
     return python(2, "-m", "tests.training.faults", rank, step, fault, "train", *as_flags(values), seconds=90)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "ZeroDivisionError"), ("exit", "SystemExit")])
 def test_one_ranks_end_ends_the_job(train, fault, cause):
     done = launch(train, 1, 3, fault)
@@ -22,6 +23,7 @@ def test_one_ranks_end_ends_the_job(train, fault, cause):
     assert f"rank 1 on {platform.node()} failed: {cause}" in done.stderr
 
 
+@pytest.mark.long
 def test_a_frozen_rank_ends_the_job_with_the_others_stacks(train):
     done = launch(train, 1, 3, "SIGSTOP", hang_timeout="2s")
     assert done.returncode not in (0, 75, 124)
@@ -37,6 +39,7 @@ def test_a_launcher_that_the_mpi_does_not_understand(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not (FLOCK_AND_FCNTL and hasattr(fcntl, "F_OFD_SETLK")), reason="needs Linux's seccomp")
 def test_a_file_system_without_locks(train):
     probe = (

@@ -23,6 +23,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [
@@ -58,6 +59,7 @@ def stopped(shared, tmp_path):
     )[1]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("ranks", "layout"), [(4, {"tp": 2}), (3, {"pp": 3}), (3, {"zero": True})])
 def test_another_layout_goes_on_with_the_same_losses(shared, stopped, ranks, layout):
     run, resume = stopped
@@ -66,6 +68,7 @@ def test_another_layout_goes_on_with_the_same_losses(shared, stopped, ranks, lay
     np.testing.assert_allclose(run.column("loss"), shared[1].column("loss"), rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", ["easgd", "async"])
 def test_other_replicas_restart_from_the_centre(train, strategy):
     run = train(2, strategy=strategy, sync_every=3, stop_after=6)
@@ -170,6 +173,7 @@ def test_auto_starts_where_a_killed_job_left_only_scraps(shared, stopped):
     assert not list(run.folder.rglob("*.partial"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", [{"micro_batch_size": 1}, {"recompute": 1}, {"tp": 2}])
 def test_a_memory_flag_leaves_the_saved_grid(train, change):
     run = train(4, strategy="easgd", tp=2, pp=2, stop_after=4)

@@ -21,6 +21,7 @@ def steps_of(run):
     return [int(path.stem.removeprefix("step-")) for path in run.checkpoints]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "rank", "values"),
     [
@@ -59,6 +60,7 @@ def signal_at_sequence(rank, count, slow_rank, folder):
     (folder / f"reads-{me}").write_text(str(sum(reads)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "rank", "count", "slow_rank", "values"),
     [
@@ -83,6 +85,7 @@ def test_a_signal_is_met_within_a_long_step(train, tmp_path, ranks, rank, count,
         assert run.column("loss") == whole.column("loss")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("evaluation", [0, 1, 2])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_it_up(train, tmp_path, evaluation):
     values = {"eval_data": train.defaults["data"], "val_split": None, "micro_batch_size": 1, "max_steps": 4}
@@ -141,6 +144,7 @@ def test_slurms_limit_counts_unless_the_limit_is_0(train):
     assert train(env=env, time_limit="0").summary["status"] == "completed"
 
 
+@pytest.mark.long
 def test_timed_saves_and_keeping_the_newest(train):
     assert steps_of(train(2, save_every="0.000001s", keep_checkpoints=3)) == [8, 9, 10]
     assert steps_of(train(2, save_every="4")) == [4, 8, 10]
