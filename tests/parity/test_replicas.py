@@ -102,7 +102,7 @@ def _trained(world, steps, settings):
         return own, centre
 
 
-@pytest.mark.parametrize("limit", [0, 0.3])
+@pytest.mark.parametrize("limit", [0, 0.1])
 def test_sync_equals_one_process_on_the_whole_batch(cluster, limit):
     results = cluster.run(3, _trained, 6, {"strategy": "sync", "max_grad_norm": limit}, env=SMALL_CHUNKS)
     model = Net()
@@ -218,21 +218,34 @@ def _resumed(world, settings, dtype):
         train(world, *first, 4)
         train(world, *second, 2)
         state = first[0].state_dict()
-        train(world, *first, 5)
+        train(world, *first, 6)  # Whole periods, since the last pushes of async would race.
         torch.save(state, file)
         second[0].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-        train(world, *second, 5)
+        train(world, *second, 6)
         assert_close(first[1].state_dict(), second[1].state_dict(), 0)
         assert_close(first[2].state_dict()["state"], second[2].state_dict()["state"], 0)
         with first[0].centre(), second[0].centre():
             assert_close(first[1].state_dict(), second[1].state_dict(), 0)
-        assert (second[0].steps, second[0].statistics()) == (9, first[0].statistics())
+        assert (second[0].steps, second[0].statistics()) == (10, first[0].statistics())
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_loaded_state_goes_on_bit_for_bit(cluster, strategy, dtype):
     cluster.run(3, _resumed, period(strategy, 3), dtype, env=SMALL_CHUNKS)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"compress": "topk", "overlap": 1}, {"compress": "int4", "sync_group": 2}]
+)
+def test_so_does_one_with_packed_exchanges(cluster, settings):
+    cluster.run(4, _resumed, {"strategy": "easgd", **settings}, torch.float32, env=SMALL_CHUNKS)
+
+
+def test_one_sync_group_of_all_ranks_equals_sync(cluster):
+    grouped = {"strategy": "diloco", "sync_group": "node", "outer_learning_rate": 1, "outer_momentum": 0}
+    plain, one = (cluster.run(3, _trained, 5, settings) for settings in ({"strategy": "sync"}, grouped))
+    assert_close(one, plain)
 
 
 def _buffers(world, strategy):
@@ -480,7 +493,7 @@ def test_mistakes_are_refused_on_every_rank_and_change_nothing(cluster):
 
 def _served(world):
     model, counts = nn.Linear(2, 2), []
-    with mock.patch.object(AsyncSgd, "between_layers") as serve:
+    with mock.patch.object(AsyncSgd, "between_layers", return_value=None) as serve:
         with closing(
             Replicas(model, torch.optim.SGD(model.parameters()), world.comm, strategy="async")
         ) as replicas:
