@@ -38,12 +38,12 @@ def started(workload):
 class Fenced(CudaBackend):
     """Puts each array between NaNs, `shift` elements off alignment, to show accesses that stray."""
 
-    def __init__(self, shift=0):
+    def __init__(self, shift=0, least_item=1):
         super().__init__(0)
-        self.shift, self.fences = shift, []
+        self.shift, self.least_item, self.fences = shift, least_item, []
 
     def to_device(self, host):
-        start = FENCE + self.shift * host.itemsize
+        start = FENCE + self.shift * max(host.itemsize, self.least_item)
         block = self.allocate(start + host.nbytes + FENCE)
         block.fill(POISON)
         array = block[start : start + host.nbytes].view(host.dtype).reshape(host.shape)
@@ -68,6 +68,7 @@ def environment(**standin):
         "PYTHONPATH": f"{HERE / 'standin'}{os.pathsep}{ROOT}",
         "LD_LIBRARY_PATH": str(build.shipped("driver.cpp", "libcuda.so.1").parent),
         "OPENBLAS_NUM_THREADS": "1",
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
         "MPI4PY_RC_THREAD_LEVEL": "multiple",  # The stand-in's NCCL calls MPI, outside hpcopt's lock.
         **{f"STANDIN_{name.upper()}": str(value) for name, value in standin.items()},
     }

@@ -59,6 +59,9 @@ def _overlap(strategy):
     from mpi4py import MPI
 
     class Watched(MPI.Intracomm):
+        def Split(self, *arguments):
+            return Watched(super().Split(*arguments))
+
         def Iallreduce(self, *arguments):
             request = super().Iallreduce(*arguments)
             return SimpleNamespace(Wait=lambda: (card.journal.append(("summed", 0)), request.Wait()))

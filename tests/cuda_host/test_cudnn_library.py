@@ -24,6 +24,8 @@ WORKLOADS = {
     "narrow": (Workload(BF16, 128, 128, 8, Heads(4, 2, 16)), (90, 120)),
     "wide": (Workload(BF16, 8192, 8192, 8, Heads(4, 4, 256), windows=(4096,)), (90,)),
 }
+QUICK = ("window", 80), ("narrow", 90), ("narrow", 120)
+"""One for each kind of backward graph."""
 DRIVER = {
     "cuInit": "() { return 100; }",
     "cuGetExportTable": "() { return 1; }",
@@ -54,7 +56,12 @@ def driver(cudnn):
 
 @pytest.mark.parametrize("folder", VERSIONS)
 @pytest.mark.parametrize(
-    ("name", "capability"), [(name, card) for name, (_, cards) in WORKLOADS.items() for card in cards]
+    ("name", "capability"),
+    [
+        pytest.param(name, card, marks=[pytest.mark.long] * ((name, card) not in QUICK))
+        for name, (_, cards) in WORKLOADS.items()
+        for card in cards
+    ],
 )
 def test_cudnn_builds(name, capability, folder, monkeypatch, record_property):
     monkeypatch.setenv("STANDIN_CAPABILITY", str(capability))

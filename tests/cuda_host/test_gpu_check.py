@@ -64,7 +64,7 @@ def verdicts(tmp_path):
     return {name: result.verdict for name, result in stored(tmp_path).items()}
 
 
-@pytest.mark.parametrize("word", ["async", "resume"])
+@pytest.mark.parametrize("word", ["DP 2, async", "easgd, topk", "resume"])
 def test_checks_without_a_run_on_the_cpu(tmp_path, gpu_check, word):
     gpu_check("--only", word, code=0)
     assert list(verdicts(tmp_path).values()) == ["ok"]
