@@ -12,7 +12,7 @@ MODULUS = 1 << 64
 
 def _weights(indices: Span, axis: int) -> NDArray[np.uint64]:
     """SplitMix64 of 2 * index + axis, made odd so that no single change can cancel."""
-    x = np.arange(*indices, dtype=np.uint64) * np.uint64(2) + np.uint64(axis + 1)
+    x: NDArray[np.uint64] = np.arange(*indices, dtype=np.uint64) * np.uint64(2) + np.uint64(axis + 1)
     x *= np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

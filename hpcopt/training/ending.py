@@ -68,8 +68,8 @@ def _roll_back(session: Session, loop: Loop) -> str:
     rate = min(settings.learning_rate / 10, settings.without("learning_rate").learning_rate)
     changes = f"--learning-rate {rate:g}"
     if settings.precision == "fp16":
-        backend = session.engine.backend
-        changes += f" --precision {'bf16' if backend.on_host else backend.default_precision}"
+        gpu = session.engine.backend.gpu
+        changes += f" --precision {gpu.default_precision if gpu else 'bf16'}"
     start = f"go on from {path}" if path else "start again"
     return f"Lower the rate: add {changes} {_resume_flags(session)} to {start}."
 
