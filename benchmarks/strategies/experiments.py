@@ -32,9 +32,10 @@ def convergence(args: Namespace) -> Runs:
             # Sync's result does not depend on the number of ranks.
             for kind, (ranks, flags) in ({"sync": (4 if counted else 1, SYNC)} | kinds).items():
                 hosts, name = 4 if "group" in kind else ranks, f"{kind}.{text}.{seed}"
-                if counted or ranks <= 4:
-                    flags = f"{flags} {data} --seed {seed} {common}"
-                    yield name, Run(args.folder / name, ranks, flags, hosts * counted)
+                if not counted:  # All ranks then share one node.
+                    flags = flags.replace("--sync-group node", "--sync-group 4")
+                flags = f"{flags} {data} --seed {seed} {common}"
+                yield name, Run(args.folder / name, ranks, flags, hosts * counted)
 
 
 def fine_tuning(args: Namespace) -> Runs:
