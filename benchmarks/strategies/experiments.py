@@ -19,6 +19,7 @@ def convergence(args: Namespace) -> Runs:
     """Names are KIND.TEXT.SEED. The first text and seed cross a network, whose interfaces count the bytes."""
     kinds = {name: (4, f"{flags} {_RATE}") for name, flags in PACKED.items()}
     kinds |= {
+        "int4-overlap": (4, f"{PACKED['int4']} --overlap 1 {_RATE}"),
         "async": (4, f"--strategy async {_RATE}"),
         "async-overlap": (4, f"--strategy async --overlap 1 --compress int8 {_RATE}"),
         "4-groups-of-4": (16, f"{PACKED['int4']} --sync-group node {_RATE}"),
