@@ -1,6 +1,7 @@
 """What must hold after each job, and at the end of a run."""
 
 import math
+import signal
 
 from benchmarks.chaos.jobs import SAVE_EVERY, STEPS, Ended, Site
 from benchmarks.chaos.victim import Fault
@@ -52,8 +53,9 @@ def check_fault(site: Site, fault: Fault, ended: Ended) -> None:
     if fault.kind in ("KILL", "damage"):
         require(status not in (0, 75), f"a killed job ended with status {status}")
     elif fault.kind == "STOP":
+        told = errors or (fault.phase == "ending" and status == signal.SIGALRM)
         require(
-            status not in (0, 75) and errors, f"a frozen job ended with status {status} and {errors} errors"
+            status not in (0, 75) and told, f"a frozen job ended with status {status} and {errors} errors"
         )
     elif fault.kind != "disk" and not ended.struck["handled"]:
         require(fault.phase in ("start", "ending"), "the signal has no handler")

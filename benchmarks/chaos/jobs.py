@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from benchmarks.chaos.victim import Fault
+from hpcopt.system.watchdog import OUTER_SECONDS
 from tests.support.launch import command, environment
 from tests.support.runs import Run, counting_rows, small_config, write_config, write_rows
 
@@ -56,7 +57,7 @@ class Site:
 
     def __init__(self, folder: Path, scenario: Scenario, hang_timeout: float) -> None:
         self.scenario, self.run = scenario, Run(folder / "run")
-        self._folder, self._seconds = folder, 60 + 4 * hang_timeout
+        self._folder, self._seconds = folder, 60 + OUTER_SECONDS + 4 * hang_timeout
         config = small_config(hidden_size=16, intermediate_size=32, num_hidden_layers=2, head_dim=4)
         write_config(folder / "model", config)
         write_rows(folder / "rows.jsonl", counting_rows())

@@ -3,11 +3,15 @@
 import argparse
 import signal
 import time
+from contextlib import closing
 
 from hpcopt.cli.flags import add_settings, read_settings
-from hpcopt.cli.under_mpi import ending_together
-from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE
+from hpcopt.cli.under_mpi import ending_together, report_once
+from hpcopt.comm.mpi import launched_as
+from hpcopt.config.settings import Settings
+from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, HpcoptError
 from hpcopt.system import signals
+from hpcopt.system.watchdog import OuterWatchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +19,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Only the first rank reads the run file, so until it has, the flag alone counts.
+    flags = Settings.of(**{name: value for name, value in vars(args).items() if name == "hang_timeout"})
+    with closing(OuterWatchdog(flags.hang_seconds, launched_as()[0])) as watchdog:
+        try:
+            return _train(args, watchdog)
+        except HpcoptError as error:
+            return report_once(error)
+
+
+def _train(args: argparse.Namespace, watchdog: OuterWatchdog) -> int:
     started = time.monotonic()
     try:
         with signals.from_the_start(), ending_together() as world:
             from hpcopt.training.run import train
 
-            summary = train(world.once(lambda: read_settings(args)), world, started=started)
+            settings = world.once(lambda: read_settings(args))
+            with world.agreed():
+                watchdog.timeout = settings.hang_seconds
+            summary = train(settings, world, started=started)
+            world.barrier()  # A frozen rank is noticed here, and not by the alarm, which prints no cause.
     finally:
         for number in signals.STOP_SIGNALS:  # Once the run has ended, there is nothing left to ask.
             signal.signal(number, signal.SIG_IGN)

@@ -4,8 +4,11 @@ A rank that gets on says so in a file of the run folder, so the ranks that wait 
 cannot carry that news: not every library lets a second thread call it while the first one is stuck.
 """
 
+import atexit
+import math
 import os
 import platform
+import signal
 import sys
 import threading
 import time
@@ -13,7 +16,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from hpcopt.errors import EXIT_FAILURE
 
@@ -24,12 +27,35 @@ _OWN_BYTES_A_TICK = 4096
 # Other threads download and prefetch, but they also renew the lock and draw a progress bar, hung or not.
 _BACKGROUND_BYTES_A_SECOND = 16384
 _WAITING_MODULES = ("hpcopt.comm.", "hpcopt.backend.cuda.nccl")
+OUTER_SECONDS = 45
+"""Added to the timeout while there is no pulse. Taking over a folder's lock alone may take 30."""
 
 
 def _bytes_moved(task: str) -> int:
     with suppress(OSError, ValueError):
         return sum(int(line.split()[1]) for line in Path(f"/proc/{task}/io").read_text().splitlines()[:2])
     return 0
+
+
+def _end_job(timeout: float, watched: int, rank: int, tick: float) -> None:
+    with suppress(OSError):
+        stack = "".join(traceback.format_stack(sys._current_frames().get(watched)))
+        text = (
+            f"hpcopt: error: no rank has made progress for {timeout:g} s. A rank that prints no "
+            "stack is frozen or lost. If one micro-batch can take that long, raise --hang-timeout.\n"
+            f"Rank {rank} on {platform.node()} is at:\n{stack}"
+        )
+        os.write(2, text.encode(errors="replace"))
+    time.sleep(3 * tick)  # The other ranks notice up to two ticks later.
+    os._exit(EXIT_FAILURE)
+
+
+def _repeat(work: Callable[[], None], tick: float, closed: threading.Event) -> None:
+    def loop() -> None:
+        while not closed.wait(tick):
+            work()
+
+    threading.Thread(target=loop, name="hpcopt-watchdog", daemon=True).start()
 
 
 class _Activity(NamedTuple):
@@ -45,6 +71,8 @@ class Watchdog:
     Before the first beat, any computing outside MPI counts too, since set-up has no steps to count.
     """
 
+    running: ClassVar[bool] = False
+
     def __init__(self, timeout: float, pulse: Path, rank: int) -> None:
         self._timeout, self._pulse, self._rank = timeout, pulse, rank
         self.tick = min(timeout / _TICKS, _LONGEST_TICK)
@@ -52,19 +80,17 @@ class Watchdog:
         self._beats = self._signs = self._signs_judged = self._idle_ticks = 0
         self._heard, self._last = b"", self._activity()
         self._closed = threading.Event()
+        Watchdog.running = True
         # Two threads, because the one that uses the file hangs when the file system does.
         for work in (self.listen, self.judge) if timeout else ():
-            threading.Thread(target=self._repeat, args=[work], name="hpcopt-watchdog", daemon=True).start()
-
-    def _repeat(self, work: Callable[[], None]) -> None:
-        while not self._closed.wait(self.tick):
-            work()
+            _repeat(work, self.tick, self._closed)
 
     def beat(self) -> None:
         self._beats += 1
 
     def close(self) -> None:
         self._closed.set()
+        Watchdog.running = False
 
     def _computed(self) -> float | None:
         """The watched thread's processor time, unless it is spinning in a wait for other ranks."""
@@ -105,13 +131,29 @@ class Watchdog:
             self._end_job()
 
     def _end_job(self) -> None:
-        with suppress(OSError):
-            stack = "".join(traceback.format_stack(sys._current_frames().get(self._watched)))
-            text = (
-                f"hpcopt: error: no rank has made progress for {self._timeout:g} s. A rank that prints no "
-                "stack is frozen or lost. If one micro-batch can take that long, raise --hang-timeout.\n"
-                f"Rank {self._rank} on {platform.node()} is at:\n{stack}"
-            )
-            os.write(2, text.encode(errors="replace"))
-        time.sleep(3 * self.tick)  # The other ranks notice up to two ticks later.
-        os._exit(EXIT_FAILURE)
+        _end_job(self._timeout, self._watched, self._rank, self.tick)
+
+
+class OuterWatchdog:
+    """Limits the time before a run's watchdog starts, and the time from its end to the process's."""
+
+    def __init__(self, timeout: float, rank: int) -> None:
+        self.timeout, self._rank = timeout, rank
+        self._watched, self._idle_seconds, self._closed = threading.get_ident(), 0, threading.Event()
+        _repeat(self.judge, 1.0, self._closed)
+
+    def judge(self) -> None:
+        """Once a second."""
+        self._idle_seconds = 0 if Watchdog.running else self._idle_seconds + 1
+        if self.timeout and self._idle_seconds >= self.timeout + OUTER_SECONDS:
+            _end_job(self._idle_seconds, self._watched, self._rank, 1.0)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self.timeout:
+            atexit.register(self._set_alarm)
+
+    def _set_alarm(self) -> None:
+        """`MPI_Finalize` waits for every rank, when no Python thread is left to end it."""
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(math.ceil(min(self.timeout + OUTER_SECONDS, 2**31 - 1)))

@@ -7,7 +7,7 @@ import pytest
 
 from hpcopt.config.settings import Settings
 from hpcopt.config.units import seconds_of
-from hpcopt.system import lock
+from hpcopt.system import lock, watchdog
 from hpcopt.system.watchdog import Watchdog
 
 
@@ -70,3 +70,18 @@ def test_one_rank_that_works_keeps_the_job_alive(tmp_path, work):
             "downloads": lambda: in_background(lambda: (tmp_path / "model").write_bytes(bytes(60 * 20_000))),
         }[work]
         assert job.run(2 * DEFAULT, each_tick) is None and not job.ended
+
+
+@pytest.mark.parametrize(("timeout", "limit"), [(DEFAULT, DEFAULT + 45), (0, None)])
+def test_only_the_time_outside_a_run_is_limited(tmp_path, monkeypatch, timeout, limit):
+    ended = []
+    monkeypatch.setattr(watchdog, "_repeat", lambda *_: None)
+    monkeypatch.setattr(watchdog, "_end_job", lambda seconds, *_: ended.append(seconds))
+    outer = watchdog.OuterWatchdog(timeout, 0)
+    with closing(Watchdog(timeout, tmp_path / "pulse", 0)):
+        for _ in range(4000):
+            outer.judge()
+    assert not ended
+    for _ in range(4000):
+        outer.judge()
+    assert min(ended, default=None) == limit

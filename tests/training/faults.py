@@ -16,6 +16,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+from hpcopt.comm.mpi import launched_as
 from hpcopt.config.settings import Settings, flag
 from hpcopt.engine.engine import Engine
 from tests.support.runs import Run
@@ -52,6 +53,13 @@ def lose_file_locks():
     prctl, no_new_privileges, seccomp = ctypes.CDLL(None).prctl, 38, 22
     assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
     assert prctl(seccomp, 2, struct.pack("HP", len(program), ctypes.addressof(code)), 0, 0) == 0
+
+
+def _freeze_before(function, rank):
+    """Where the run's own watchdog is not yet there, or is gone."""
+    mock.patch("hpcopt.system.watchdog.OUTER_SECONDS", 10).start()
+    if launched_as()[0] == rank:
+        mock.patch(function, lambda *_, **__: os.kill(os.getpid(), signal.SIGSTOP)).start()
 
 
 def _poison(engine):
@@ -144,5 +152,7 @@ if __name__ == "__main__":
     if fault == "no-locks":
         mpi()
         lose_file_locks()
+    if fault.startswith("freeze:"):
+        _freeze_before(fault.removeprefix("freeze:"), int(rank))
     with at_steps(int(rank), [int(step)], fault):
         sys.exit(main(words))

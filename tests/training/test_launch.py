@@ -32,6 +32,21 @@ def test_a_frozen_rank_ends_the_job_with_the_others_stacks(train):
     assert Run(train.folder / "run").column("step") == [1, 2]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("rank", "function", "told"),
+    [
+        (0, "hpcopt.cli.train.read_settings", True),
+        (0, "hpcopt.store.run_folder.RunFolder.close", True),
+        (1, "hpcopt.system.watchdog.OuterWatchdog.close", False),
+    ],
+)
+def test_a_rank_that_freezes_before_or_after_the_run_ends_the_job(train, rank, function, told):
+    done = launch(train, rank, 0, f"freeze:{function}", hang_timeout="5s")
+    assert done.returncode not in (0, 75, 124)
+    assert ("no rank has made progress" in done.stderr) == told
+
+
 def test_a_launcher_that_the_mpi_does_not_understand(tmp_path):
     done = hpcopt(0, "train", cwd=tmp_path, env={"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"})
     assert done.returncode == 2
