@@ -53,7 +53,10 @@ def _held_out(model: torch.nn.Module, session: Session) -> float:
 
 def _train(session: Session, world: Group, rank: int) -> None:
     s, model = session.job.settings, _model(session)
-    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    # One bucket: under Gloo the hook's chained sums of several reach the ranks in different orders.
+    parallel = torch.nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=1024, gradient_as_bucket_view=True
+    )
     # The hook allows no earlier start, and its default of 1,000 plain steps would be the whole run.
     state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=rank, start_powerSGD_iter=2)
     parallel.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
