@@ -40,6 +40,7 @@ def _groups(world):
         return before, x != before
 
 
+@pytest.mark.long
 def test_groups_have_settings_of_their_own(cluster):
     [(x, moved)] = cluster.run(1, _groups)
     first = np.arange(len(x)) < 13

@@ -14,6 +14,7 @@ from tests.support import launch
 SHORT = ("--max-steps", 12, "--seq-len", 32, "--val-split", 0.0005)
 
 
+@pytest.mark.long
 def test_the_main_job(tmp_path):
     words = "-m", "hpcopt.train", "--tp", 2, "--strategy", "easgd", "--easgd-rule", "carry"
     done = launch.python(8, *words, *SHORT, cwd=tmp_path)

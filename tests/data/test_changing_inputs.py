@@ -156,7 +156,7 @@ def test_a_change_of_data_is_named(now, sentence):
     assert describe_change({"/d/a": "1", "/d/b": "2"}, now, Path("c.h5")) == sentence
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "cell", ["[" + "1," * 10**6 + "]", "[{}," + "[]," * 40_000 + "]"], ids=["ids", "lists"]
 )

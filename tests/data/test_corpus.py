@@ -30,6 +30,7 @@ def pieces(side):
     return [s.tokens[start:stop].tolist() for s in epoch(side) for start, stop in pairwise(s.edges)]
 
 
+@pytest.mark.long
 @seeded(150)
 @given(
     st.lists(st.integers(1, 60), min_size=1, max_size=40).filter(lambda lengths: max(lengths) > 1),

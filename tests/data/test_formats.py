@@ -59,6 +59,7 @@ values = st.text('ab ,;|\t\n"\\{}[]é中😀\u2028', min_size=1, max_size=12).fi
 pairs = st.builds(lambda prompt, completion: {"prompt": prompt, "completion": completion}, values, values)
 
 
+@pytest.mark.long
 @seeded(200)
 @given(
     st.lists(pairs, min_size=1, max_size=5),

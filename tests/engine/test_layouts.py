@@ -91,7 +91,7 @@ def alone_and_moved(train, seed, **values):
     return train(**model), train(ranks, output_dir=first.folder, resume="auto", **model, **layout)
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(16))
 def test_random_layouts_and_a_move_between_them_give_one_ranks_curve(train, seed):
     alone, moved = alone_and_moved(train, seed)

@@ -5,7 +5,7 @@ from hpcopt.optim.loss_scale import LossScale
 from tests.support.runs import assert_same_bits
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 1e-2), ("fp16", 2e-3)])
 def test_low_precision_follows_fp32_on_any_layout(train, precision, tolerance):
     values = {"model": train.model("qwen3", tie_word_embeddings=True)}

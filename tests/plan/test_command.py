@@ -118,14 +118,15 @@ def test_a_slow_link_brings_advice_that_comes_true(capsys):
     assert 0.09 < rarer["time"]["dp_s"] / rarer["step_s"] <= 0.1
 
 
-def test_no_strategy_is_advised_that_saves_little(capsys):
-    for network in ("1Gbit", "25Gbit", "400Gbit"):
-        plan = plan_json(
-            capsys, "--model", "llama-3.1-8b", "--gpu", "H100", "--nodes", 2, "--network", network
-        )
-        savings = re.findall(r"saves (\S+)% of the time", str(plan["advice"]))
-        assert all(int(saved) >= 10 for saved in savings) and "nothing" not in str(plan["advice"])
-        assert savings or network != "1Gbit"
+@pytest.mark.parametrize(
+    ("model", "network", "advised"),
+    [("smollm2-135m", "1Gbit", True), ("llama-3.1-8b", "1Gbit", False), ("llama-3.1-8b", "400Gbit", False)],
+)
+def test_no_strategy_is_advised_that_saves_little(capsys, model, network, advised):
+    """Two replicas of the large model must offload their state, which costs more than a pipeline's transfers."""
+    plan = plan_json(capsys, "--model", model, "--gpu", "H100", "--nodes", 2, "--network", network)
+    savings = re.findall(r"saves (\S+)% of the time", str(plan["advice"]))
+    assert bool(savings) == advised and all(int(saved) >= 10 for saved in savings)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def every_layout(question):
             continue
 
 
+@pytest.mark.long
 @settings(derandomize=True, deadline=None, max_examples=8)
 @given(
     st.sampled_from([1, 2, 4]),

@@ -80,6 +80,7 @@ def test_planned_bytes_are_the_allocated_bytes(train, capsys, tmp_path, seed):
         )
 
 
+@pytest.mark.long
 def test_a_run_follows_its_plan_file_and_flags_win(train, capsys, tmp_path):
     values = train.settings(tp=2, recompute=1, method="lora", lora_rank=4, output_dir=None)
     plan = plan_json(capsys, *as_flags(values), "--ranks", 4, "--output", tmp_path / "plan.h5")

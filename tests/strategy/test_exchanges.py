@@ -11,7 +11,7 @@ CHUNKS = {"HPCOPT_CHUNK_ELEMENTS": "9000"}
 CARRY = {"strategy": "easgd", "easgd_rule": "carry"}
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("values", "layout"),
     [
@@ -39,7 +39,7 @@ def test_one_async_group_of_the_whole_node_trains_like_sync(train, values):
     assert (run.summary["settings"]["sync_group"], run.summary["sent_bytes"]) == ("3", 0)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [

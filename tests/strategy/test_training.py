@@ -103,7 +103,7 @@ def _watched(world, values):
     return seen
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rule", "values"),
     [

@@ -35,6 +35,7 @@ def diverge(train, *arguments, **values):
     return caught.value
 
 
+@pytest.mark.long
 def test_a_run_that_is_ruined_from_its_first_step_fails_the_same_way_until_the_advice_is_taken(train):
     run = Run(train.folder / "run")
     values = WILD | {"output_dir": run.folder, "resume": "auto", "save_every": "2", "keep_checkpoints": 1}
@@ -102,7 +103,7 @@ def test_a_run_without_one_update_is_no_success(train):
     assert train(2, **values).summary["status"] == "completed"
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     "values",
     [{"strategy": "diloco", "sync_every": 50}, {"strategy": "easgd", "compress": "topk", "overlap": 1}],
@@ -186,6 +187,7 @@ def removing_folder(folder):
         yield
 
 
+@pytest.mark.long
 def test_a_removed_folder_is_noticed_and_the_work_is_saved(train):
     folder = train.folder / "run"
     run, printed = train_with(train, 2, removing_folder, (folder,), output_dir=folder, max_steps=3000)

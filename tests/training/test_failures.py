@@ -55,6 +55,7 @@ def disk_with(free):
     return mock.patch.object(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=free))
 
 
+@pytest.mark.long
 def test_free_space_is_checked_before_the_first_step(train):
     size = train(max_steps=1).checkpoints[0].stat().st_size
     with pytest.raises(InputError, match=r"free, and a checkpoint takes"):
@@ -66,7 +67,7 @@ def test_free_space_is_checked_before_the_first_step(train):
         assert "warning" not in train_with(train, 1, disk_with, (free,), **values)[1]
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(("room", "name"), [(2000, "plan.h5"), (100_000, "step-00000006.h5")])
 def test_a_full_disk_is_one_error_and_the_run_goes_on_afterwards(train, room, name):
     values = {"save_every": "3", "keep_checkpoints": 1}

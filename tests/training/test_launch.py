@@ -15,7 +15,7 @@ def launch(train, rank, step, fault, **values):
     return python(2, "-m", "tests.training.faults", rank, step, fault, "train", *as_flags(values), seconds=90)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "ZeroDivisionError"), ("exit", "SystemExit")])
 def test_one_ranks_end_ends_the_job(train, fault, cause):
     done = launch(train, 1, 3, fault)

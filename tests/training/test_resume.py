@@ -173,7 +173,7 @@ def test_auto_starts_where_a_killed_job_left_only_scraps(shared, stopped):
     assert not list(run.folder.rglob("*.partial"))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("change", [{"micro_batch_size": 1}, {"recompute": 1}, {"tp": 2}])
 def test_a_memory_flag_leaves_the_saved_grid(train, change):
     run = train(4, strategy="easgd", tp=2, pp=2, stop_after=4)

@@ -60,7 +60,7 @@ def signal_at_sequence(rank, count, slow_rank, folder):
     (folder / f"reads-{me}").write_text(str(sum(reads)))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "rank", "count", "slow_rank", "values"),
     [
