@@ -16,7 +16,10 @@ Runs = Iterator[tuple[str, Run]]
 
 
 def convergence(args: Namespace) -> Runs:
-    """Names are KIND.TEXT.SEED. The first text and seed cross a network, whose interfaces count the bytes."""
+    """Names are KIND.TEXT.SEED. The first text and seed cross a network, whose interfaces count the bytes.
+
+    AsyncSGD does not: over TCP each access waits for a rank that may have no core.
+    """
     kinds = {name: (4, f"{flags} {_RATE}") for name, flags in PACKED.items()}
     kinds |= {
         "int4-overlap": (4, f"{PACKED['int4']} --overlap 1 {_RATE}"),
@@ -36,7 +39,7 @@ def convergence(args: Namespace) -> Runs:
                 if not counted:  # All ranks then share one node.
                     flags = flags.replace("--sync-group node", "--sync-group 4")
                 flags = f"{flags} {data} --seed {seed} {common}"
-                yield name, Run(args.folder / name, ranks, flags, hosts * counted)
+                yield name, Run(args.folder / name, ranks, flags, hosts * (counted and "async" not in kind))
 
 
 def fine_tuning(args: Namespace) -> Runs:
