@@ -19,6 +19,7 @@ TINY = "tiny"
 """The built-in model."""
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 BUILT_IN_STEPS = 300
+LOGGERS = ("tensorboard", "wandb")
 
 COUNT = "[1, inf)"
 BATCH = "[1, 16777216]"
@@ -308,6 +309,14 @@ class RunConfig(_Group, group="run", resume=Resume.JOB):
         lambda s: max(10, -(-s.max_steps // 5)) if s.max_steps else 0,
         "steps between held-out losses; 0 is at the end alone", "N", bounds=NOT_NEGATIVE,
         default_text="a fifth of the run, and at least 10", resume=Resume.CARRY)
+    keep_best: bool = option(
+        False, "save at each lowest held-out loss so far, and never prune that checkpoint", needs=_SAVING,
+        resume=Resume.CARRY)
+    early_stop: int = option(
+        0, "end after so many held-out losses without a new lowest; 0 is off", "EVALUATIONS", bounds=NOT_NEGATIVE,
+        resume=Resume.CARRY)
+    report_to: tuple[str, ...] = option(
+        (), "also log to tensorboard, wandb or both", "LOGGER", resume=Resume.CARRY, check=lambda s: s.loggers)
     resume: str | None = option(
         None, "a checkpoint to go on from; auto is the newest in the run folder", "auto|FILE", path=True)
     plan: str | None = option(None, "take the settings from a plan file; flags win", "FILE", path=True)
@@ -334,6 +343,12 @@ class RunConfig(_Group, group="run", resume=Resume.JOB):
                 "Write it like 100, 90s, 30m or 1h30m.",
             )
         return 0, seconds
+
+    @property
+    def loggers(self) -> tuple[str, ...]:
+        if unknown := sorted(set(self.report_to) - {*LOGGERS, "none"}):
+            raise InputError(f"--report-to names {unknown[0]!r}.", f"Use {', '.join(LOGGERS)} or none.")
+        return tuple(name for name in LOGGERS if name in self.report_to)
 
     @property
     def hang_seconds(self) -> float:
