@@ -1,14 +1,14 @@
 """Tells from a row's column names what kind of example it holds."""
 
-import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hpcopt.config.settings import DataConfig
 from hpcopt.data.examples import Location, quoted
+from hpcopt.data.ignored import Ignored
+from hpcopt.data.switches import ROW_SWITCHES, plain_name
 from hpcopt.errors import InputError
 
-SEPARATORS = re.compile(r"[\s_\-\ufeff]+")
 REMEMBERED_HEADERS = 256
 
 Spellings = dict[str, tuple[str, ...]]
@@ -22,21 +22,27 @@ class Schema:
     optional: Spellings = field(default_factory=dict)
 
 
-SYSTEM: Spellings = {"system": ("system", "system_prompt")}
+MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
+_OF_TOKENS: Spellings = {name: (name,) for name in ("labels", "attention_mask", *MASKS)}
+_OF_CHATS: Spellings = {
+    "system": ("system", "system_prompt", "system_message"),
+    "tools": ("tools",),
+    "functions": ("functions",),
+    "variables": ("chat_template_kwargs",),
+}
+_OF_MESSAGES: Spellings = {"chosen": ("chosen",), "turn_mask": ("loss_mask",), **_OF_CHATS}
+_OF_ALPACA: Spellings = {"input": ("input", "context"), "history": ("history",), **_OF_CHATS}
 
-# Data sets often carry a `text` that was made from their other columns, so that comes last.
+# Data sets often carry a `text` that was made from their other columns, so that comes after those.
 SCHEMAS = (
-    Schema("ids", {"ids": ("input_ids",)}, {"labels": ("labels",), "mask": ("attention_mask",)}),
-    Schema(
-        "chat", {"messages": ("messages", "conversations", "conversation")}, {"tools": ("tools",), **SYSTEM}
-    ),
-    Schema("pair", {"prompt": ("prompt",), "answer": ("completion", "response")}, SYSTEM),
-    Schema(
-        "alpaca",
-        {"prompt": ("instruction",), "answer": ("output", "response")},
-        {"input": ("input", "context"), "history": ("history",), **SYSTEM},
-    ),
+    Schema("ids", {"ids": ("input_ids",)}, _OF_TOKENS),
+    Schema("chat", {"messages": ("messages", "conversations", "conversation")}, _OF_MESSAGES),
+    Schema("pair", {"prompt": ("prompt",), "answer": ("completion", "response")}, _OF_CHATS),
+    Schema("alpaca", {"prompt": ("instruction",), "answer": ("output", "response")}, _OF_ALPACA),
     Schema("text", {"text": ("text",)}),
+    Schema("pair", {"prompt": ("prompt", "question"), "answer": ("chosen",)}, _OF_CHATS),
+    Schema("alpaca", {"prompt": ("instruction",), "answer": ("chosen",)}, _OF_ALPACA),
+    Schema("chat", {"messages": ("chosen",)}, _OF_CHATS),
 )
 
 
@@ -45,17 +51,23 @@ class Match:
     schema: Schema
     columns: dict[str, str]
     """The row's own name for each role that it fills."""
-
-
-def plain_name(name: str) -> str:
-    """A name without what people vary: letter case, spaces, dashes and underscores."""
-    return SEPARATORS.sub("", name).casefold()
+    others: dict[str, str]
+    """The plain name of each column that fills none."""
 
 
 class Columns:
-    def __init__(self, settings: DataConfig) -> None:
+    def __init__(self, settings: DataConfig, held_out: bool = False, prompts_alone: bool = False) -> None:
+        """`held_out` keeps the rows of test splits, and `prompts_alone` also those that have no answer."""
         self.chosen = _chosen_schema(settings)
-        self._schemas = (self.chosen,) if self.chosen else SCHEMAS
+        self.held_out = held_out or prompts_alone
+        self.ignored = Ignored("column")
+        self._schemas: tuple[Schema, ...] = (self.chosen,) if self.chosen else SCHEMAS
+        if prompts_alone:
+            self._schemas += tuple(
+                replace(schema, required={"prompt": schema.required["prompt"]})
+                for schema in self._schemas
+                if "answer" in schema.required
+            )
         self._matches: dict[tuple[str, ...], list[Match]] = {}
 
     def match(self, names: tuple[str, ...], place: Location) -> list[Match]:
@@ -71,7 +83,8 @@ class Columns:
         matches = self.match(tuple(names), place)
         if not matches:
             raise self.not_found(names, place)
-        return [name for name in names if any(name in match.columns.values() for match in matches)]
+        filled = {name for match in matches for name in match.columns.values()}
+        return [name for name in names if name in filled or plain_name(name) in ROW_SWITCHES]
 
     def not_found(self, names: Sequence[str], place: Location) -> InputError:
         found = ", ".join(quoted(name) for name in names[:12]) or "none"
@@ -81,7 +94,7 @@ class Columns:
         return place.error(
             f"no known kind of row has these columns: {found}. Name them with --text-column, or with "
             "--prompt-column and --completion-column. Known without flags: text; prompt and completion; "
-            "messages; conversations; instruction and output; input_ids."
+            "messages; conversations; instruction and output; prompt and chosen; input_ids."
         )
 
 
@@ -96,7 +109,11 @@ def _chosen_schema(settings: DataConfig) -> Schema | None:
     prompt, answer = prompt or "prompt", answer or "completion"
     if prompt == answer:
         raise InputError(f"Prompts and answers are both in the column {prompt!r}. Name two columns.")
-    return Schema("pair", {"prompt": (prompt,), "answer": (answer,)})
+    named = {plain_name(prompt), plain_name(answer)}
+    others = {
+        role: tuple(n for n in names if plain_name(n) not in named) for role, names in _OF_CHATS.items()
+    }
+    return Schema("pair", {"prompt": (prompt,), "answer": (answer,)}, others)
 
 
 def _match(schema: Schema, names: Sequence[str], place: Location) -> Match | None:
@@ -106,7 +123,8 @@ def _match(schema: Schema, names: Sequence[str], place: Location) -> Match | Non
     for same in found.values():
         if len(same) > 1:
             raise place.error(f"the columns {same[0]!r} and {same[1]!r} mean the same. Rename or remove one.")
-    return Match(schema, {role: same[0] for role, same in found.items() if same})
+    columns = {role: same[0] for role, same in found.items() if same}
+    return Match(schema, columns, {name: plain_name(name) for name in names if name not in columns.values()})
 
 
 def _find(options: Iterable[str], names: Sequence[str]) -> list[str]:

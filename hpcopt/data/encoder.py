@@ -11,9 +11,10 @@ from operator import itemgetter
 import numpy as np
 import tokenizers
 
-from hpcopt.data.chat import TextSpan
+from hpcopt.data.answers import TextSpan
+from hpcopt.data.cells import check_characters
+from hpcopt.data.dropped import Renderer
 from hpcopt.data.examples import ROW_LIMIT, Chat, Example, Ids, Location, Tally, Text, Tokenised
-from hpcopt.data.rows import check_characters
 from hpcopt.data.token_file import OWN_TOKEN, RowPart
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
@@ -48,6 +49,7 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, tally: Tally) -> None:
         self._tokenizer = tokenizer
         self._tally = tally
+        self.renderer = Renderer(tally)
         self.used_tokenizer = False
         self.used_template = False
 
@@ -113,12 +115,14 @@ class Encoder:
         if sum(len(message["content"]) for message in chat.messages) > ROW_LIMIT:
             raise chat.place.too_large()
         try:
-            text, answers = self._tokenizer.template.render(chat.messages, chat.tools)
+            template = self._tokenizer.template_for(chat)
+            text, answers = self.renderer.render(template, chat)
         except InputError as error:
             raise chat.place.error(str(error)) from None
         check_characters(text, chat.place)
         self._tally.add("rows put through the chat template", chat.place)
-        if self._tokenizer.template.turn_end.token or not answers or chat.messages[-1]["role"] != "assistant":
+        last = chat.messages[-1]
+        if template.turn_end.token or not answers or last["role"] != "assistant" or last.get("weight") == 0:
             return _Job(chat.place, text, answers=answers)
         # No token ends a turn, so the model must learn to follow the marker with one that stops it.
         self._tally.add("chats closed with the end token, as no token ends the template's turns", chat.place)

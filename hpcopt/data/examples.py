@@ -13,6 +13,10 @@ ROW_LIMIT = 16_000_000
 """Characters a row. The longest novels have about five million."""
 
 Message = dict[str, Any]
+REASONING = "reasoning_content"
+UNTRAINED = "untrained spans"
+"""A message's key for the stretches of its content that are no targets."""
+WARNING = "Warning: "
 Ids = NDArray[np.int32]
 
 
@@ -60,6 +64,8 @@ class Chat:
     tools: list[Any] | None = None
     plain: tuple[str, str] | None = None
     """The prompt and the answer for a model without a template, if the row can do without one."""
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the template."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,9 @@ class Tally:
     def add(self, what: str, place: Location) -> None:
         self.counts[what] = self.counts.get(what, 0) + 1
         self.first.setdefault(what, place)
+
+    def warn(self, what: str, place: Location) -> None:
+        self.add(WARNING + what, place)
 
     def lines(self) -> list[str]:
         return [f"{what}: {count:,} (first: {self.first[what]})" for what, count in self.counts.items()]

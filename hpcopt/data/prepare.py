@@ -36,7 +36,7 @@ def prepare(
     if output.exists():
         _check_reusable(output, files, columns, tokenizer)
         return output
-    reader, encoder = ExampleReader(files, Columns(settings), tally), Encoder(tokenizer, tally)
+    reader, encoder = ExampleReader(files, Columns(settings, held_out), tally), Encoder(tokenizer, tally)
     with write_tokens(output) as writer:
         for parts in encoder.encode(reader if files else built_in_text()):
             writer.write(parts)

@@ -1,57 +1,25 @@
-"""Checks a row's values and makes an example of them."""
+"""Makes an example of a row, unless the row says that it is not to be trained."""
 
-import ast
-import json
-import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
-from hpcopt.data.columns import Columns, Match, plain_name
-from hpcopt.data.examples import (
-    ROW_LIMIT,
-    Chat,
-    Example,
-    Ids,
-    Location,
-    Message,
-    Row,
-    Tally,
-    Text,
-    Tokenised,
-    quoted,
-)
+from hpcopt.data import switches
+from hpcopt.data.cells import Cells
+from hpcopt.data.columns import MASKS, Columns, Match
+from hpcopt.data.examples import Chat, Example, Ids, Location, Message, Row, Tally, Text, Tokenised, quoted
+from hpcopt.data.messages import is_message, is_old_spelling, read_messages, starts_like_messages
+from hpcopt.data.tool_calls import read_tools
 from hpcopt.layout.batch import NO_TARGET
 
-CHAT_ROLES = {
-    "system": "system",
-    "developer": "developer",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "model": "assistant",
-    "bot": "assistant",
-    "tool": "tool",
-    "observation": "tool",
-    "function": "function",
-    "ipython": "ipython",
-}
-MESSAGE_KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-_LIKE_MESSAGES = re.compile(r"\s*\[\s*\{")
-_STRING = re.compile(r"""(?<![fF])(?:'(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)
-LONGEST_PRINTED_LIST = 100_000
-"""Characters outside its strings. Python's parser takes about 500 bytes for each."""
-LARGEST_ID = np.iinfo(np.int32).max
+_YES_OR_NO = re.compile(r"\W*(true|false|yes|no)\W*", re.IGNORECASE)
+_LIKE_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 
 def to_example(row: Row, columns: Columns, tally: Tally) -> Example | None:
-    """None, and counted, for a row with nothing in it."""
+    """None, and counted, for a row with nothing in it to train."""
     value = {"text": row.value} if isinstance(row.value, str) else row.value
     if not isinstance(value, dict):
         raise row.place.error(
@@ -61,178 +29,198 @@ def to_example(row: Row, columns: Columns, tally: Tally) -> Example | None:
     if value and not matches:
         raise columns.not_found(list(value), row.place)
     for match in matches:
-        cells = _Cells(row.place, value, match, row.all_text)
+        cells = Cells(row.place, value, match.columns, row.all_text)
         if cells.has("answer" if "answer" in match.columns else next(iter(match.columns))):
             if "prompt" in match.columns and not (cells.has("prompt") or cells.has("input")):
                 tally.add("rows kept although their prompt is empty", row.place)
-            return BUILDERS[match.schema.kind](cells, tally)
+            example = BUILDERS[match.schema.kind](cells, tally)
+            if reason := _reason_to_leave_out(value, match, example, columns):
+                tally.add(reason, row.place)
+                return None
+            return example
     tally.add("rows dropped because their text or answer is empty", row.place)
     return None
 
 
-class _Cells:
-    """A row's values by role."""
-
-    def __init__(self, place: Location, values: dict[str, Any], match: Match, all_text: bool) -> None:
-        self.place, self._all_text = place, all_text
-        self._columns = match.columns
-        self._values = {role: values[name] for role, name in match.columns.items()}
-
-    def has(self, role: str) -> bool:
-        value = self._values.get(role)
-        if isinstance(value, str):
-            return bool(value) and not value.isspace()
-        return value not in (None, []) and not (isinstance(value, float) and math.isnan(value))
-
-    def is_list(self, role: str) -> bool:
-        value = self._values.get(role)
-        if self._all_text and isinstance(value, str) and _LIKE_MESSAGES.match(value):
-            items = _parse_cell(value, self.place)
-            return isinstance(items, list) and all(map(_is_message, items))
-        return isinstance(value, list)
-
-    def text(self, role: str) -> str:
-        return _text(self._values[role], self._columns[role], self.place) if self.has(role) else ""
-
-    def items(self, role: str) -> list[Any]:
-        value = self._values[role] if self.has(role) else []
-        value = _parse_cell(value, self.place) if isinstance(value, str) else value
-        if not isinstance(value, list):
-            raise self.place.error(f"{self._columns[role]!r} is {quoted(value)}. It must be a JSON list.")
-        return value
-
-    def numbers(self, role: str, also: int = 0) -> Ids:
-        values = self.items(role)
-        if len(values) > ROW_LIMIT:
-            raise self.place.too_large()
-        plain = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) <= LARGEST_ID
-        for value in () if plain else values:
-            if (
-                type(value) not in (int, float)
-                or value % 1
-                or not (0 <= value <= LARGEST_ID or value == also)
-            ):
-                raise self.place.error(
-                    f"{self._columns[role]!r} holds {quoted(value)}. "
-                    f"It must be a flat list of whole numbers from 0 up{f', or {also}' if also else ''}."
-                )
-        return np.array(values, np.int32)
+def _reason_to_leave_out(
+    values: dict[str, Any], match: Match, example: Example, columns: Columns
+) -> str | None:
+    reason = None
+    for column, name in match.others.items():
+        value = values[column]
+        if name == switches.SPLIT:
+            if switches.is_held_out(value) and not columns.held_out:
+                reason = f"rows left out because their {column!r} is a test or validation split"
+            continue
+        state = _verdict(value, example) if name in switches.VERDICTS else switches.trains(name, value)
+        if state is None:
+            columns.ignored.see(column, value, example.place)
+        elif not state:
+            reason = f"rows left out because their {column!r} says so"
+    return reason
 
 
-def _parse_cell(cell: str, place: Location) -> Any:
-    """A list that a table holds as JSON, or as pandas prints it."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell.strip())
-    if len(cell) - sum(len(found[0]) - 1 for found in _STRING.finditer(cell)) > LONGEST_PRINTED_LIST:
-        raise place.error(f"{quoted(cell)} is not JSON, and too long for a printed list. Write it as JSON.")
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return ast.literal_eval(cell.strip())
-    return cell
+def _verdict(value: Any, example: Example) -> bool | None:
+    """Beside plain text, or an answer of yes or no, true and false may as well be the class."""
+    if isinstance(example, Chat) and not (
+        example.messages and _YES_OR_NO.fullmatch(example.messages[-1]["content"])
+    ):
+        return switches.as_boolean(value)
+    return None
 
 
-def _is_message(item: Any) -> bool:
-    keys = item if isinstance(item, dict) else ()
-    return {"role", "content"} <= {MESSAGE_KEYS.get(plain_name(str(key))) for key in keys}
+def _mask(cells: Cells, role: str) -> Ids:
+    values = cells.items(role)
+    states = values if set(map(type, values)) == {int} else list(map(switches.as_switch, values))
+    if not set(states) <= {0, 1}:
+        raise cells.place.error(f"{cells.columns[role]!r} is {quoted(values)}. It must hold only 0 and 1.")
+    return np.array(states, np.int32)
 
 
-def _text(value: Any, name: str, place: Location) -> str:
-    if isinstance(value, int | float | Decimal):
-        return json.dumps(value) if isinstance(value, bool) else str(value)
-    if not isinstance(value, str):
-        raise place.error(f"{name!r} is {quoted(value)}. It must be text.")
-    if len(value) > ROW_LIMIT:
-        raise place.too_large()
-    check_characters(value, place)
-    return value
-
-
-def check_characters(text: str, place: Location) -> None:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        raise place.error(f"{text[error.start]!r} is half of a character. Mend or remove the row.") from None
-
-
-def _message(item: Any, place: Location) -> Message:
-    """A message as templates expect it, from OpenAI's or ShareGPT's spelling."""
-    pairs = item.items() if isinstance(item, dict) else ()
-    message: Message = {
-        MESSAGE_KEYS.get(plain_name(str(key)), str(key)): value for key, value in pairs if value is not None
-    }
-    if "role" not in message or not ("content" in message or message.get("tool_calls")):
-        raise place.error(f"a message is {quoted(item)}. It needs a role and content, or from and value.")
-    role = CHAT_ROLES.get(plain_name(str(message["role"])))
-    if role is None:
-        raise place.error(
-            f"a message has the role {quoted(message['role'])}. Use system, user, assistant or tool."
-        )
-    content = message.get("content", "")
-    parts = content if isinstance(content, list) else [content]
-    text = "".join(_text(_part_text(part), "content", place) for part in parts)
-    return message | {"role": role, "content": text}
-
-
-def _part_text(part: Any) -> Any:
-    return part.get("text", part) if isinstance(part, dict) else part
-
-
-def _turns(cells: _Cells, column: str, role: str) -> list[Message]:
-    if cells.is_list(column):
-        return [_message(item, cells.place) for item in cells.items(column)]
-    return [{"role": role, "content": cells.text(column)}]
-
-
-def _system(cells: _Cells) -> list[Message]:
-    return [{"role": "system", "content": cells.text("system")}] if cells.has("system") else []
-
-
-def _tokenised(cells: _Cells, tally: Tally) -> Example:
+def _tokenised(cells: Cells, tally: Tally) -> Example:
     ids = cells.numbers("ids")
     labels = cells.numbers("labels", NO_TARGET) if cells.has("labels") else None
-    mask = cells.numbers("mask") if cells.has("mask") else None
-    for name, values in (("labels", labels), ("attention_mask", mask)):
+    attended = cells.numbers("attention_mask") if cells.has("attention_mask") else None
+    masks = {role: _mask(cells, role) for role in MASKS if cells.has(role)}
+    for name, values in {"labels": labels, "attention_mask": attended, **masks}.items():
         if values is not None and len(values) != len(ids):
             raise cells.place.error(
                 f"the row has {len(ids)} input_ids but {len(values)} in {name}. Give one for each token."
             )
-    if mask is not None and not mask.all():
+    for mask in masks.values():
+        labels = np.where(mask, ids if labels is None else labels, np.int32(NO_TARGET))
+    if attended is not None and not attended.all():
         tally.add("rows whose padding (attention_mask 0) was removed", cells.place)
-        ids, labels = ids[mask != 0], None if labels is None else labels[mask != 0]
+        ids, labels = ids[attended != 0], None if labels is None else labels[attended != 0]
     return Tokenised(cells.place, ids, labels)
 
 
-def _chat(cells: _Cells, tally: Tally) -> Example:
-    messages = [_message(item, cells.place) for item in cells.items("messages")]
-    if messages and messages[0]["role"] != "system":
-        messages = _system(cells) + messages
-    return Chat(cells.place, messages, cells.items("tools") or None)
+def _listed(cells: Cells, role: str, tally: Tally) -> list[Any] | None:
+    """The messages of a column that may also hold plain text."""
+    value = cells.values.get(role)
+    if isinstance(value, str) and _LIKE_OBJECTS.match(value):
+        if not cells.all_text:
+            if starts_like_messages(value):
+                tally.warn(
+                    "prompts or answers that spell out a list of messages, and are taken as text", cells.place
+                )
+            return None
+        value = cells.parsed(role)
+        if isinstance(value, str) and starts_like_messages(value):
+            raise cells.place.error(f"{quoted(value)} is a damaged list of messages. Write it as JSON.")
+        return value if isinstance(value, list) and all(map(is_message, value)) else None
+    return [value] if is_message(value) else value if isinstance(value, list) else None
 
 
-def _pair(cells: _Cells, tally: Tally) -> Example:
-    system, prompt = _system(cells), _turns(cells, "prompt", "user")
-    answer = _turns(cells, "answer", "assistant")
-    if cells.is_list("prompt") or cells.is_list("answer"):
-        context = [message | {"weight": 0} for message in system + prompt]
-        return Chat(cells.place, context + answer)
-    plain = "\n\n".join(message["content"] for message in system + prompt)
-    return Chat(cells.place, system + prompt + answer, plain=(plain, cells.text("answer")))
+def _turns(cells: Cells, column: str, role: str, tally: Tally) -> tuple[list[Message], bool]:
+    """Also says whether the column held messages rather than text."""
+    if (items := _listed(cells, column, tally)) is not None:
+        return read_messages(items, cells.place, tally), True
+    return [{"role": role, "content": cells.text(column)}] * (column in cells.columns), False
 
 
-def _alpaca(cells: _Cells, tally: Tally) -> Example:
+def _with_system(cells: Cells, messages: list[Message], tally: Tally) -> list[Message]:
+    if not (cells.has("system") and messages):
+        return messages
+    if messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": cells.text("system")}, *messages]
+    if messages[0]["content"] != cells.text("system"):
+        tally.warn(
+            "rows whose system column is left out, as their chat has another system message", cells.place
+        )
+    return messages
+
+
+def _make_chat(
+    cells: Cells, messages: list[Message], plain: tuple[str, str] | None, bare: bool = False
+) -> Chat:
+    tools = read_tools(cells.items("tools"), cells.place, bare)
+    tools += read_tools(cells.items("functions"), cells.place, bare=True) if not tools else []
+    variables = cells.parsed("variables") if cells.has("variables") else {}
+    if not isinstance(variables, dict):
+        raise cells.place.error(
+            f"{cells.columns['variables']!r} is {quoted(variables)}. It must be a JSON object."
+        )
+    variables = {str(name): value for name, value in variables.items() if value is not None}
+    return Chat(cells.place, messages, tools or None, None if tools else plain, variables)
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [message | {"weight": 0} for message in messages]
+
+
+def _without_repeat(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
+    """In preference data an answer is often the whole chat, of which the prompt is the start or one question."""
+
+    def said(messages: list[Message]) -> list[tuple[str, str]]:
+        return [(message["role"], message["content"].strip()) for message in messages]
+
+    asked, whole = said(prompt), said(answer)
+    for start in range(len(answer) - len(prompt) if prompt else 0):
+        if whole[start : start + len(prompt)] == asked:
+            return answer[: start + len(prompt)], answer[start + len(prompt) :]
+    return prompt, answer
+
+
+def _chat(cells: Cells, tally: Tally) -> Example:
+    stored = cells.parsed("messages")
+    items = _transposed(stored, cells.place) if is_message(stored) else cells.items("messages")
+    if cells.has("turn_mask"):
+        mask = _mask(cells, "turn_mask")
+        if len(mask) != len(items):
+            raise cells.place.error(
+                f"the row has {len(items)} messages but {len(mask)} in {cells.columns['turn_mask']!r}. "
+                "Give one for each message, or remove the column."
+            )
+        items = [
+            item if on or not is_message(item) else item | {"train": False}
+            for item, on in zip(items, mask, strict=True)
+        ]
+    messages = read_messages(items, cells.place, tally)
+    if cells.has("chosen") and messages and messages[-1]["role"] != "assistant":
+        messages, answer = _without_repeat(messages, _turns(cells, "chosen", "assistant", tally)[0])
+        messages = _as_context(messages) + answer
+    return _make_chat(cells, _with_system(cells, messages, tally), None, is_old_spelling(items))
+
+
+def _transposed(columns: dict[str, Any], place: Location) -> list[Any]:
+    """The datasets library may store a list of messages as a list for each key."""
+    if (
+        not all(isinstance(values, list) for values in columns.values())
+        or len(set(map(len, columns.values()))) > 1
+    ):
+        raise place.error(f"the messages are {quoted(columns)}. They must be a JSON list.")
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
+def _pair(cells: Cells, tally: Tally) -> Example:
+    prompt, listed_prompt = _turns(cells, "prompt", "user", tally)
+    answer, listed_answer = _turns(cells, "answer", "assistant", tally)
+    prompt, answer = _without_repeat(prompt, answer)
+    prompt = _with_system(cells, prompt, tally)
+    if listed_prompt or listed_answer:
+        return _make_chat(cells, _as_context(prompt) + answer, None)
+    plain = "\n\n".join(message["content"] for message in prompt), cells.text("answer")
+    return _make_chat(cells, prompt + answer, plain)
+
+
+def _alpaca(cells: Cells, tally: Tally) -> Example:
     history = []
     for exchange in cells.items("history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise cells.place.error(f"history holds {quoted(exchange)}. It must hold [prompt, answer] pairs.")
-        for role, content in zip(("user", "assistant"), exchange, strict=True):
-            history.append(_message({"role": role, "content": content}, cells.place))
+        history += [{"role": "user", "content": exchange[0]}, {"role": "assistant", "content": exchange[1]}]
     prompt = "\n\n".join(filter(None, (cells.text("prompt"), cells.text("input"))))
-    context = [*_system(cells), *history, {"role": "user", "content": prompt}]
+    context = [*read_messages(history, cells.place, tally), {"role": "user", "content": prompt}]
+    context = _with_system(cells, context, tally)
+    answer, listed = _turns(cells, "answer", "assistant", tally)
+    if history or (listed and not cells.all_text):
+        return _make_chat(cells, context + answer, None)
     plain = "".join(message["content"] + "\n\n" for message in context), cells.text("answer")
-    return Chat(cells.place, context + _turns(cells, "answer", "assistant"), plain=None if history else plain)
+    return _make_chat(cells, context + answer, plain)
 
 
-BUILDERS: dict[str, Callable[[_Cells, Tally], Example]] = {
+BUILDERS: dict[str, Callable[[Cells, Tally], Example]] = {
     "ids": _tokenised,
     "chat": _chat,
     "pair": _pair,

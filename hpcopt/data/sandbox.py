@@ -6,7 +6,6 @@ import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import datetime
 from string import Formatter
 from types import GeneratorType
 from typing import Any, NoReturn
@@ -44,11 +43,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: self._guarded(name, function) for name, function in self.filters.items()}
         self.filters |= {"_timed": self._timed, "_checked": self._checked}
         del self.globals["lipsum"]
-        self.globals |= {
-            "namespace": _Namespace,
-            "raise_exception": _raise,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
+        self.globals |= {"namespace": _Namespace, "raise_exception": _raise}
         tree = self.parse(source)
         self.marks_answers = any(node.name == "_mark" for node in tree.find_all(nodes.ExtensionAttribute))
         self._template = self.from_string(_Limits().visit(tree).set_environment(self))

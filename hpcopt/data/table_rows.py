@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from hpcopt.data.columns import Columns, plain_name
+from hpcopt.data.columns import Columns
 from hpcopt.data.examples import ROW_LIMIT, Location, Row, Tally
 from hpcopt.data.sources import DataFile
+from hpcopt.data.switches import plain_name
 
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\x1f"

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import numpy as np
 import tokenizers
 
 from hpcopt.data import tokenizer_files
-from hpcopt.data.chat import ChatTemplate
-from hpcopt.data.examples import Ids, Location
-from hpcopt.data.rows import LARGEST_ID, check_characters
-from hpcopt.data.tokenizer_files import BYTE_END, CONFIG, GENERATION, TEMPLATE, VOCABULARY
+from hpcopt.data.cells import LARGEST_ID, check_characters
+from hpcopt.data.examples import Chat, Ids, Location
+from hpcopt.data.template import ChatTemplate
+from hpcopt.data.tokenizer_files import BYTE_END, CONFIG, DEFAULT, GENERATION, TEMPLATE, VOCABULARY
 from hpcopt.errors import InputError
 
 NO_TEMPLATE = "none"
@@ -27,7 +28,7 @@ TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def load_tokenizer(folder: Path | None, chat_template: str | None = None) -> "Tokenizer":
     """The tokenizer in a model's folder, or with None the byte tokenizer of the tiny model."""
     files = tokenizer_files.byte_files() if folder is None else tokenizer_files.model_files(folder)
-    tokenizer = Tokenizer(with_template(files, chat_template), str(folder or "The model"))
+    tokenizer = Tokenizer(with_template(files, chat_template), str(folder or "The model"), chat_template)
     if chat_template not in (None, NO_TEMPLATE):
         _ = tokenizer.template.turn_end  # A template that cannot work is refused before any data is read.
     return tokenizer
@@ -35,18 +36,27 @@ def load_tokenizer(folder: Path | None, chat_template: str | None = None) -> "To
 
 def with_template(files: Mapping[str, str], chat_template: str | None) -> dict[str, str]:
     """`chat_template` is the flag's value, and replaces the model's own."""
-    if chat_template == NO_TEMPLATE:
-        return {name: text for name, text in files.items() if name != TEMPLATE}
-    return {**files, TEMPLATE: tokenizer_files.find_template(chat_template)} if chat_template else dict(files)
+    if not chat_template:
+        return dict(files)
+    templates = {} if chat_template == NO_TEMPLATE else tokenizer_files.find_templates(chat_template)
+    return tokenizer_files.with_templates(files, templates)
 
 
 class Tokenizer:
-    def __init__(self, files: Mapping[str, str], origin: str = "The model") -> None:
+    def __init__(
+        self, files: Mapping[str, str], origin: str = "The model", template_origin: str | None = None
+    ) -> None:
         self._vocabulary = files.get(VOCABULARY)
         self._config: dict[str, Any] = json.loads(files.get(CONFIG, "{}"))
         self._generation: dict[str, Any] = json.loads(files.get(GENERATION, "{}"))
         self._origin = origin
-        self.chat_template = files.get(TEMPLATE)
+        self._template_origin = template_origin or "the model"
+        self._templates = tokenizer_files.listed_templates(
+            files.get(TEMPLATE) or self._config.get("chat_template")
+        )
+        self.chat_template = self._templates.get(DEFAULT)
+        self.date = datetime.now().replace(microsecond=0)
+        """What templates take for now."""
 
     def files(self) -> dict[str, str]:
         """What an export holds, so that other programs tokenise alike and stop at the end of a turn."""
@@ -57,9 +67,7 @@ class Tokenizer:
         files = {GENERATION: json.dumps(generation, indent=2) + "\n"}
         if self._vocabulary is not None:
             files |= {VOCABULARY: self._vocabulary, CONFIG: json.dumps(self._config, indent=2) + "\n"}
-        if self.chat_template is not None:
-            files[TEMPLATE] = self.chat_template
-        return files
+        return tokenizer_files.with_templates(files, self._templates)
 
     @property
     def has_vocabulary(self) -> bool:
@@ -73,8 +81,20 @@ class Tokenizer:
     def encode_prompt(self, text: str, chat: bool) -> list[int]:
         """The ids to generate from: the text itself, or a user's turn and the start of the answer."""
         if chat:
-            return self._encode_bare(self.template.prompt([{"role": "user", "content": text}]))
+            return self._encode_bare(self.template.text([{"role": "user", "content": text}], prompt=True))
         return self.encode(text)
+
+    def prompt_ids(self, chat: Chat) -> list[int]:
+        """The ids from which a chat's last answer, or the one that it lacks, is generated."""
+        if chat.plain and self.chat_template is None:
+            return self.encode(chat.plain[0])
+        answered = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
+        try:
+            text = self.template_for(chat).text(chat.messages[: -1 if answered else None], chat, prompt=True)
+        except InputError as error:
+            raise chat.place.error(str(error)) from None
+        check_characters(text, chat.place)
+        return self._encode_bare(text)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, with special tokens spelled out."""
@@ -119,10 +139,39 @@ class Tokenizer:
                 "Chats need a chat template, and this model has none. Name a Jinja file, or a model whose "
                 "template to use, with --chat-template."
             )
-        added = [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        return self._compile(self.chat_template)
+
+    def template_for(self, chat: Chat) -> ChatTemplate:
+        return self._tool_template if chat.tools and "tool_use" in self._templates else self.template
+
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        return self._compile(self._templates["tool_use"])
+
+    def _compile(self, source: str) -> ChatTemplate:
         return ChatTemplate(
-            self.chat_template, self._named_tokens, [token for token in added if token.strip()]
+            source, self._named_tokens, self._added_tokens, self._template_origin, lambda: self.date
         )
+
+    @cached_property
+    def _added_tokens(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder()
+        return {token.content: number for number, token in sorted(added.items()) if token.content.strip()}
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """The added tokens that the templates can write, and the end token."""
+        if not self.has_vocabulary:
+            return {}
+        written = " ".join(self._templates.values())
+        written += " ".join(token for name, token in self._named_tokens.items() if name in written)
+        with suppress(InputError):  # A template may put a marker together from the role's name.
+            written += self.template.text([*self.template.opening, {"role": "assistant", "content": "."}])
+        return {text: n for text, n in self._added_tokens.items() if text in written or n == self.end_token}
+
+    @property
+    def reads_date(self) -> bool:
+        return any("strftime_now" in source for source in self._templates.values())
 
     @cached_property
     def fingerprint(self) -> str:

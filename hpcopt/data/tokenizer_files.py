@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 GENERATION = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
+DEFAULT = "default"
+MORE_TEMPLATES = "additional_chat_templates"
 TEMPLATE_FILES = (TEMPLATE, "chat_template.json", CONFIG)
 
 BYTE_END = "<|endoftext|>"
@@ -57,20 +60,45 @@ def model_files(folder: Path) -> dict[str, str]:
     files = {CONFIG: json.dumps(config), GENERATION: json.dumps(generation)}
     if (folder / VOCABULARY).exists():
         files[VOCABULARY] = _read(folder / VOCABULARY)
-    if template := _first_template([folder / name for name in TEMPLATE_FILES]):
-        files[TEMPLATE] = template
+    return with_templates(files, _templates_in(folder))
+
+
+def with_templates(files: Mapping[str, str], templates: Mapping[str, str]) -> dict[str, str]:
+    """Several go into the config, where transformers reads them too, so that an export needs no subfolder."""
+    files = {name: text for name, text in files.items() if name != TEMPLATE}
+    config = json.loads(files.get(CONFIG, "{}"))
+    if len(templates) > 1:
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    elif templates:
+        files[TEMPLATE] = templates[DEFAULT]
+    if len(templates) > 1 or config.pop("chat_template", None):
+        files[CONFIG] = json.dumps(config, indent=2) + "\n"
     return files
 
 
-def find_template(name: str) -> str:
-    """The template that --chat-template names: a file, a model's folder or a hub id."""
+def listed_templates(value: Any) -> dict[str, str]:
+    """By name, from one template or a config's list. Without a default there are none."""
+    entries = value if isinstance(value, list) else [{"name": DEFAULT, "template": value}]
+    named = {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
+    templates = {name: text for name, text in named.items() if isinstance(text, str) and text.strip()}
+    return templates if DEFAULT in templates else {}
+
+
+def _templates_in(folder: Path) -> dict[str, str]:
+    templates = _first_templates([folder / name for name in TEMPLATE_FILES])
+    more = {file.stem: _read(file) for file in sorted((folder / MORE_TEMPLATES).glob("*.jinja"))}
+    return templates and more | templates
+
+
+def find_templates(name: str) -> dict[str, str]:
+    """The templates that --chat-template names: a file, a model's folder or a hub id."""
     path = user_path(name)
     if path.is_dir():
-        template = _first_template([path / file for file in TEMPLATE_FILES])
+        template = _templates_in(path)
     elif path.is_file():
-        template = _first_template([path])
+        template = _first_templates([path])
     elif HUB_ID.fullmatch(name) and not name.endswith(TEMPLATE_SUFFIXES):
-        template = _first_template(_download(name))
+        template = _first_templates(_download(name))
     else:
         raise InputError(
             f"--chat-template {name} does not exist. Name a Jinja file, a model folder or a hub id."
@@ -88,10 +116,10 @@ def _download(model: str) -> list[Path]:
     try:
         cached = [try_to_load_from_cache(model, name) for name in TEMPLATE_FILES]
         files = [Path(file) for file in cached if isinstance(file, str)]
-        if _first_template(files):
+        if _first_templates(files):
             return files
         config = Path(hf_hub_download(model, CONFIG))
-        return [config] if _first_template([config]) else [Path(hf_hub_download(model, TEMPLATE))]
+        return [config] if _first_templates([config]) else [Path(hf_hub_download(model, TEMPLATE))]
     except Exception as error:  # The hub's client lets the errors of its HTTP library through.
         raise InputError(
             f"--chat-template {model} is no file here, and the hub gave no template for it "
@@ -99,17 +127,12 @@ def _download(model: str) -> list[Path]:
         ) from None
 
 
-def _first_template(files: list[Path]) -> str | None:
+def _first_templates(files: list[Path]) -> dict[str, str]:
     for file in filter(Path.is_file, files):
-        template = _read_json(file).get("chat_template") if file.suffix == ".json" else _read(file)
-        if isinstance(template, list):
-            named = {
-                str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)
-            }
-            template = named.get("default")
-        if isinstance(template, str) and template.strip():
-            return template
-    return None
+        value = _read_json(file).get("chat_template") if file.suffix == ".json" else _read(file)
+        if templates := listed_templates(value):
+            return templates
+    return {}
 
 
 def _read(file: Path) -> str:

@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcopt.data import sandbox
-from hpcopt.data.chat import ChatTemplate
+from hpcopt.data.answers import render
+from hpcopt.data.examples import Chat, Location
+from hpcopt.data.template import ChatTemplate
 from hpcopt.data.tokenizer import load_tokenizer
 from hpcopt.errors import InputError
 from tests.data.helpers import (
@@ -32,7 +34,7 @@ def template(source):
 
 
 def answers(source, messages):
-    text, spans = template(source).render(messages)
+    text, spans = render(template(source), Chat(Location("a"), messages))
     return [text[start:stop] for start, stop in spans]
 
 
@@ -137,14 +139,14 @@ GROWS = "{% set n = namespace(v=START) %}{% for i in range(99) %}{% set n.v = ST
 def test_a_faulty_or_runaway_template_is_stopped(source, message):
     clock = count(step=0.001 * (message == "seconds"))
     with patch("time.thread_time", clock.__next__), pytest.raises(InputError, match=message):
-        template(source).render(chat("a", "b"))
+        answers(source, chat("a", "b"))
     assert message != "seconds" or 5 < next(clock) < 5.1
 
 
 @pytest.mark.parametrize("source", ["{{ '%900000000s' % 'a' }}", "{{ range(30000) | join('b' * 30000) }}"])
 def test_a_large_value_is_refused_before_it_is_built(source):
     with little_memory(), pytest.raises(InputError, match="too large"):
-        template(source).render(chat("a", "b"))
+        answers(source, chat("a", "b"))
 
 
 def test_the_limits_leave_ordinary_operations_as_in_jinja():

@@ -44,7 +44,8 @@ def test_a_base_model_with_a_borrowed_template_stops_at_the_end_of_a_turn(given_
 
     stops = [1, 2, SPECIAL.index("<|eot_id|>")]
     assert json.loads(files["generation_config.json"]) == {"eos_token_id": stops, "temperature": 0.6}
-    assert files["chat_template.jinja"] == LLAMA3
+    assert Tokenizer(files).chat_template == LLAMA3
+    assert ("chat_template.jinja" in files) == (given_as != "named templates")
     assert Tokenizer(files).files() == files
     assert Tokenizer(files).stop_tokens == tuple(stops)
 
