@@ -38,6 +38,7 @@ class Corpus:
         self.held_out: TokenSequences = self._held_out or ()
         prints = " ".join(file.contents.fingerprint for file in files)
         self.fingerprint = hashlib.sha256(prints.encode()).hexdigest()
+        self.date = next((file.contents.date for file in files if file.contents.date), None)
         self.sources = {name: digest for file in files for name, digest in file.contents.sources.items()}
 
     def describe(self) -> list[str]:

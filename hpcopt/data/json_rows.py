@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from hpcopt.data.data_file import DataFile
 from hpcopt.data.examples import ROW_LIMIT, Location, Row, quoted
-from hpcopt.data.sources import DataFile
 
 READ_CHARACTERS = 1 << 18
 # Files joined with cat keep their byte-order marks, and DOS ended a file with Ctrl-Z.

@@ -1,16 +1,17 @@
 """Tokenises the user's files once, into a token file."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from hpcopt.config.settings import DataConfig
 from hpcopt.data.columns import Columns
+from hpcopt.data.data_file import digest
 from hpcopt.data.encoder import Encoder
-from hpcopt.data.examples import Tally
+from hpcopt.data.examples import WARNING, Tally
 from hpcopt.data.reader import ExampleReader, built_in_text
-from hpcopt.data.sources import digest, find_files, is_run_folder
+from hpcopt.data.sources import find_files, is_run_folder, training_files
 from hpcopt.data.token_file import Contents, TokenFile, is_hdf5, write_tokens
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
@@ -28,27 +29,33 @@ def prepare(
     An `output` that exists is never replaced. It is reused if it was made from the same data, else refused.
     """
     tally = Tally()
-    files = find_files(settings.eval_data if held_out else settings.data, tally)
+    names = settings.eval_data if held_out else settings.data
+    files = find_files(names, tally) if held_out else training_files(names, settings.eval_data, tally)
     if len(files) == 1 and is_hdf5(files[0]):
         _check_tokenizer(files[0], _contents(files[0]), tokenizer)
         return files[0]
     columns = [settings.text_column, settings.prompt_column, settings.completion_column]
     if output.exists():
-        _check_reusable(output, files, columns, tokenizer)
+        _check_reusable(output, names, files, columns, tokenizer)
         return output
-    reader, encoder = ExampleReader(files, Columns(settings, held_out), tally), Encoder(tokenizer, tally)
+    known = Columns(settings, held_out)
+    reader, encoder = ExampleReader(files, known, tally), Encoder(tokenizer, tally)
     with write_tokens(output) as writer:
         for parts in encoder.encode(reader if files else built_in_text()):
             writer.write(parts)
             if progress and files:
                 progress(reader.bytes_read, reader.total_bytes)
         contents = writer.contents
-        contents.notes = tally.lines()
+        unread = known.ignored, encoder.renderer.ignored_keys, encoder.renderer.ignored_variables
+        if encoder.used_tokenizer:
+            contents.notes = [WARNING + text for text in tokenizer.warnings]
+        contents.notes += tally.lines() + [line for ignored in unread for line in ignored.lines()]
         _check_targets(contents, files)
         contents.columns = columns
         contents.sources = reader.digests
         contents.tokenizer = tokenizer.fingerprint if encoder.used_tokenizer else None
         contents.template = tokenizer.template_fingerprint if encoder.used_template else None
+        contents.date = tokenizer.date.isoformat() if encoder.used_template and tokenizer.reads_date else None
     return output
 
 
@@ -65,12 +72,11 @@ def _named(files: Collection[object]) -> str:
 def _check_targets(contents: Contents, files: list[Path]) -> None:
     if contents.targets:
         return
-    name = _named(files)
+    name, notes = _named(files), "".join(f"; {note}" for note in contents.notes)
     if not contents.rows:
-        notes = "".join(f"; {note}" for note in contents.notes)
         raise InputError(f"{name} holds no examples{notes}. Name a file with text or rows in it.")
     raise InputError(
-        f"{name} has nothing to train on: none of its {contents.rows:,} rows has a target. A chat needs an "
+        f"{name} has nothing to train on: none of its {contents.rows:,} rows has a target{notes}. A chat needs an "
         "assistant's message, and input_ids need a label other than -100 after their first token."
     )
 
@@ -90,10 +96,16 @@ def _check_tokenizer(path: Path, contents: Contents, tokenizer: Tokenizer) -> No
         )
 
 
-def _check_reusable(output: Path, files: list[Path], columns: list[str | None], tokenizer: Tokenizer) -> None:
+def _check_reusable(
+    output: Path, names: Sequence[str], files: list[Path], columns: list[str | None], tokenizer: Tokenizer
+) -> None:
     if not is_hdf5(output):
         raise InputError(f"{output} exists and is not a token file. Remove it, or choose another name.")
-    contents = _contents(output)
+    with closing(TokenFile(output)) as stored:
+        contents = stored.contents
+        if stored.format_version == 1:  # It took every file, and knew neither Arrow nor zstd.
+            newer = (".arrow", ".feather", ".zst", ".zstd")
+            files = [file for file in find_files(names, Tally()) if file.suffix.lower() not in newer]
     now, run = {str(file.absolute()): digest(file) for file in files}, output.parent
     if _are_other_files(contents.sources, now):
         made = f"{run} was trained on" if is_run_folder(run) else f"{output} was prepared from"

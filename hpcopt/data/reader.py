@@ -7,12 +7,13 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 
+from hpcopt.data.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET, read_columnar
 from hpcopt.data.columns import Columns
+from hpcopt.data.data_file import DataFile
 from hpcopt.data.examples import Example, Location, Row, Tally, Text
 from hpcopt.data.json_rows import read_json_rows
-from hpcopt.data.parquet_rows import read_parquet
 from hpcopt.data.rows import to_example
-from hpcopt.data.sources import DataFile, named_format
+from hpcopt.data.sources import named_format
 from hpcopt.data.table_rows import read_table, starts_with_header
 from hpcopt.errors import InputError
 
@@ -64,8 +65,11 @@ class ExampleReader:
 
     def _rows(self, source: DataFile) -> Iterator[Row] | None:
         kind = named_format(source.path)
-        if kind == "parquet" or source.head.startswith(b"PAR1\x15"):
-            return read_parquet(source, self._columns)
+        if source.head.startswith((PARQUET, ARROW_FILE, ARROW_STREAM)):
+            kind = "Parquet" if source.head.startswith(PARQUET) else "Arrow"
+        if kind in ("Parquet", "Arrow"):
+            return read_columnar(source, self._columns, kind)
+        source.refuse_binary()
         if kind == "text" and self._columns.chosen:
             # Spreadsheets export tables as .txt, but prose may also be given beside tables.
             if LOOKS_LIKE_JSON.match(source.head_text) or starts_with_header(source, self._columns):

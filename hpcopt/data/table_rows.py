@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from hpcopt.data.columns import Columns
+from hpcopt.data.data_file import DataFile
 from hpcopt.data.examples import ROW_LIMIT, Location, Row, Tally
-from hpcopt.data.sources import DataFile
 from hpcopt.data.switches import plain_name
 
 DELIMITERS = ",\t;|"

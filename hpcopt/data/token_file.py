@@ -16,14 +16,14 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcopt.data.data_file import version_of
 from hpcopt.data.examples import Ids, Location
-from hpcopt.data.sources import version_of
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.hdf5.local import DeferredErrorFile
 from hpcopt.layout.batch import NO_TARGET
 
 FORMAT = "hpcopt tokens"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 OWN_TOKEN = -1
 """The label of a token that is its own target. As the fill value, it costs plain text no space."""
 NEVER = np.iinfo(np.int32).max
@@ -63,6 +63,8 @@ class Contents:
     columns: list[str | None] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    date: str | None = None
+    """What the chat template took for now, if it asks. Version 1 lacks it."""
 
 
 def is_hdf5(path: Path) -> bool:
@@ -191,9 +193,10 @@ class TokenFile:
     def _check_format(self) -> None:
         if self._file.attrs.get("format") != FORMAT:
             raise InputError(f"{self.path} is an HDF5 file, but not one of tokens. Use `hpcopt prepare`.")
-        if (version := self._file.attrs["format_version"]) != FORMAT_VERSION:
+        self.format_version = int(self._file.attrs["format_version"])
+        if not 1 <= self.format_version <= FORMAT_VERSION:
             raise InputError(
-                f"{self.path} has format version {version}, and this hpcopt reads {FORMAT_VERSION}. "
+                f"{self.path} has format version {self.format_version}, and this hpcopt reads up to {FORMAT_VERSION}. "
                 "Prepare the data again."
             )
 

@@ -17,6 +17,7 @@ from hpcopt.data.cells import LARGEST_ID, check_characters
 from hpcopt.data.examples import Chat, Ids, Location
 from hpcopt.data.template import ChatTemplate
 from hpcopt.data.tokenizer_files import BYTE_END, CONFIG, DEFAULT, GENERATION, TEMPLATE, VOCABULARY
+from hpcopt.data.word_marks import mark_words_as_configured
 from hpcopt.errors import InputError
 
 NO_TEMPLATE = "none"
@@ -57,6 +58,8 @@ class Tokenizer:
         self.chat_template = self._templates.get(DEFAULT)
         self.date = datetime.now().replace(microsecond=0)
         """What templates take for now."""
+        self._probe_as_saved: list[int] = []
+        self._respaced = False
 
     def files(self) -> dict[str, str]:
         """What an export holds, so that other programs tokenise alike and stop at the end of a turn."""
@@ -179,7 +182,7 @@ class Tokenizer:
         vocabulary = sorted(self._backend.get_vocab().items())
         merges = json.loads(self._vocabulary or "")["model"].get("merges", [])
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
-        return _digest([vocabulary, merges, self.encode(PROBE), self.end_token])
+        return _digest([vocabulary, merges, [*self.start_tokens, *self._probe_as_saved], self.end_token])
 
     @cached_property
     def template_fingerprint(self) -> str:
@@ -229,7 +232,30 @@ class Tokenizer:
                 f"{self._origin}: added_tokens_decoder in {CONFIG} is damaged ({error!r}).",
                 "Download it again.",
             ) from None
+        self._probe_as_saved = backend.encode(PROBE, add_special_tokens=False).ids
+        if self._is_llamas and getattr(backend.model, "byte_fallback", False):
+            self._respaced = mark_words_as_configured(backend, self._config)
         return backend
+
+    @property
+    def _is_llamas(self) -> bool:
+        """The class for which transformers lets the config overrule the tokenizer's own file."""
+        return self._config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+
+    @property
+    def warnings(self) -> list[str]:
+        starts = bool(self.start_tokens)
+        disputed = {
+            "the start token (add_bos_token)": self._is_llamas
+            and self._config.get("add_bos_token", starts) != starts,
+            "spaces before words (legacy)": self._respaced,
+        }
+        return [
+            f"{CONFIG} and {VOCABULARY} disagree on {what}. The ids are those of transformers 5, and "
+            "transformers 4 may give others."
+            for what, differs in disputed.items()
+            if differs
+        ]
 
     def _add_listed_tokens(self, backend: tokenizers.Tokenizer) -> None:
         listed = self._config.get("added_tokens_decoder") or {}

@@ -1,0 +1,206 @@
+"""Opens a data file, whatever its compression and encoding."""
+
+import codecs
+import gzip
+import hashlib
+import io
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpcopt.data.examples import Location
+from hpcopt.errors import InputError
+
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+HEAD_BYTES = 4096
+GZIP, ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+
+# UTF-32 comes first, since its little-endian mark starts with that of UTF-16.
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CONVERT = "Save its rows as JSON Lines or Parquet"
+UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office document. Save it as CSV or text",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
+    b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",
+    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it, or use gzip or zstd",
+    b"7z\xbc\xaf": "a 7z archive. Unpack it",
+    b"Rar!\x1a": "a RAR archive. Unpack it",
+    b"SQLite format 3\0": f"an SQLite database. {_CONVERT}",
+    b"\x93NUMPY": f"a NumPy array. {_CONVERT}",
+    b"\x80\x04\x95": f"a pickle. {_CONVERT}",
+    b"\x80\x05\x95": f"a pickle. {_CONVERT}",
+    b"Obj\x01": f"an Avro file. {_CONVERT}",
+    b"\x89PNG": "a picture. Name a file of text or rows",
+    b"\xff\xd8\xff": "a picture. Name a file of text or rows",
+    b"%PDF-": "a PDF document. Save its text as a .txt file",
+    b"\x89HDF": "an HDF5 file. A prepared file must be the only one, and not compressed",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+}
+
+
+def import_pyarrow(reason: str) -> Any:
+    try:
+        import pyarrow
+    except ImportError:
+        raise InputError(f'{reason}, which needs pyarrow. Run: pip install "hpcopt[parquet]"') from None
+    return pyarrow
+
+
+def digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}). Copy or download it again.") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}. Check the file.") from None
+
+
+class _HashedFile(io.RawIOBase):
+    """Hashes the very bytes that are read, since the name may lead to another file by the time they are used."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._opened = version_of(self._file.fileno())
+        self._hash, self._hashed = hashlib.sha256(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        return self._file.seek(offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        start, count = self._file.tell(), self._file.readinto(buffer)
+        if start <= self._hashed < start + count:
+            self._hash.update(memoryview(buffer)[self._hashed - start : count])
+            self._hashed = start + count
+        return count
+
+    def digest(self) -> str | None:
+        """None if the file was written to meanwhile. Parquet skips about, so there may be more to read."""
+        self.seek(self._hashed)
+        while self.read(1 << 20):
+            pass
+        return self._hash.hexdigest() if version_of(self._file.fileno()) == self._opened else None
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+def version_of(descriptor: int) -> tuple[int, int]:
+    """Changes when an open file is written to, but not when it is moved or its name is given to another."""
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+class DataFile:
+    """An open file, unpacked. Its text has no byte-order mark, and every line ends in a line feed."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        with reading(path):
+            self._stored = _HashedFile(io.FileIO(path))
+            self._raw = io.BufferedReader(self._stored, 1 << 16)
+        try:
+            with reading(path):
+                magic = self._raw.peek(len(ZSTD))
+                self.packed = magic.startswith((GZIP, ZSTD))
+                self.bytes = self._unpacked(magic)
+                self.head = self.bytes.peek(HEAD_BYTES)[:HEAD_BYTES]
+            self._refuse_other_formats()
+        except InputError:
+            self._raw.close()
+            raise
+        encoding = _encoding(self.head)
+        self.head_text = self.head.decode(encoding, "replace")
+        self._text = io.TextIOWrapper(self.bytes, encoding, "surrogateescape")
+        self._line = 1
+
+    def _unpacked(self, magic: bytes) -> "io.BufferedReader[Any]":
+        if magic.startswith(ZSTD):
+            arrow = import_pyarrow(f"{self.name} is compressed with zstd")
+            return io.BufferedReader(arrow.CompressedInputStream(self._raw, "zstd"), 1 << 16)
+        return io.BufferedReader(gzip.GzipFile(fileobj=self._raw), 1 << 16) if self.packed else self._raw
+
+    def refuse_binary(self) -> None:
+        """For a file that is about to be read as text."""
+        if len(CONTROL.findall(self.head_text)) > max(8, len(self.head_text) // 32):
+            raise InputError(f"{self.name} is in a binary format that hpcopt does not read. {_CONVERT}.")
+
+    def _refuse_other_formats(self) -> None:
+        if self.head[257:263] in (b"ustar\0", b"ustar "):
+            raise InputError(f"{self.name} is a tar archive. Unpack it.")
+        for magic, what in UNREADABLE.items():
+            if self.head.startswith(magic):
+                raise InputError(f"{self.name} is {what}.")
+
+    @property
+    def position(self) -> int:
+        """Bytes of the stored file that have been read."""
+        return self._raw.tell()
+
+    def read(self, characters: int) -> str:
+        with reading(self.path):
+            return self._checked(self._text.read(characters))
+
+    def read_line(self, limit: int) -> str:
+        with reading(self.path):
+            return self._checked(self._text.readline(limit))
+
+    def digest(self) -> str:
+        """Of the stored file as it was read. It ends the reading."""
+        with reading(self.path):
+            digest = self._stored.digest()
+        if digest is None:
+            raise InputError(
+                f"{self.name} changed while it was read.", "Start again once nothing writes to it."
+            )
+        return digest
+
+    def _checked(self, text: str) -> str:
+        if ("\0" in text or not text.isascii()) and (bad := NOT_TEXT.search(text)):
+            place = Location(self.name, self._line + text.count("\n", 0, bad.start()))
+            if bad[0] == "\0":
+                raise place.error("a NUL byte stands in the text. Remove it, or name a file that is text.")
+            raise place.error(f"byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. Save the file as UTF-8.")
+        self._line += text.count("\n")
+        return text
+
+    def close(self) -> None:
+        self._text.close()
+        self._raw.close()
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows in the zero that goes with every ASCII character.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
