@@ -11,7 +11,8 @@ from hpcopt.cli.flags import add_run
 from hpcopt.comm.mpi import launched_as
 from hpcopt.data.tokenizer_files import VOCABULARY
 from hpcopt.errors import EXIT_DONE, InputError
-from hpcopt.layout.buffers import PRECISIONS, format_bytes
+from hpcopt.layout.buffers import PRECISIONS, counted, format_bytes
+from hpcopt.store.hf import sentencepiece
 from hpcopt.store.hf.export import SHARD_BYTES, Exported, export
 from hpcopt.store.hf.peft_adapter import OWN_BASE
 from hpcopt.store.trained_model import TrainedModel, open_model
@@ -20,6 +21,7 @@ from hpcopt.system.console import progress_bar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of the hub model or base")
     parser.add_argument("--to", required=True, metavar="DIR", help="the folder to make; never overwritten")
     parser.add_argument(
         "--merge", action="store_true", help="write a whole model with the adapters added in, not an adapter"
@@ -55,7 +57,10 @@ def run(args: argparse.Namespace) -> int:
     # As an exception, a cancelled job still removes its unfinished folder.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with open_model(args.run, args.base) as model, progress_bar("Exporting") as progress:
+        with (
+            open_model(args.run, args.base, revision=args.revision) as model,
+            progress_bar("Exporting") as progress,
+        ):
             result = export(model, Path(args.to), args.merge, args.dtype, most, progress)
     finally:
         signal.signal(signal.SIGTERM, before)
@@ -76,5 +81,9 @@ def _describe(model: TrainedModel, result: Exported, target: str) -> Iterator[st
         yield f"  its base was made from a seed, so that is written too, in {Path(target, OWN_BASE)}"
     if result.adapter and model.settings.method == "qlora":
         yield "  it was trained on the base in NF4; --merge writes exactly the model that training saw"
+    if result.adapter and model.settings.token_rows:
+        yield f"  it holds the rows of {counted(len(model.settings.token_rows), 'token')}, as trainable_token_indices"
+    if sentencepiece.is_missing(model.files):
+        yield "  it has no tokenizer.model; for llama.cpp, copy that from the original model if it has one"
     if VOCABULARY not in model.files:
         yield "  it has no tokenizer, because the model came with none"

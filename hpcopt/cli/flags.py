@@ -141,7 +141,7 @@ def _typed(name: str, value: Any, place: str) -> Any:
         wanted, fits = f"one of {', '.join(get_args(kind))}", value in get_args(kind)
     elif get_origin(kind) is tuple:
         value = [value] if isinstance(value, str) else value
-        wanted = "a path or a list of paths"
+        wanted = "a path or a list of paths" if OPTIONS[name].path else "text or a list of texts"
         fits = isinstance(value, list) and all(isinstance(v, str) for v in value)
     else:
         if isinstance(value, bool) and OPTIONS[name].bare is not None:

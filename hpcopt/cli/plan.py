@@ -26,9 +26,10 @@ from hpcopt.plan.saves import quota_warning
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
 from hpcopt.store.bench_file import read_benchmark
-from hpcopt.store.hf.source import ModelSource, find_model
+from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
+from hpcopt.store.start import Start, find_start, with_adapter
 
 _PLACEHOLDER = "MODEL"
 
@@ -48,15 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
 
 
-def _find_source(args: argparse.Namespace, settings: Settings) -> ModelSource:
+def _find_start(args: argparse.Namespace, settings: Settings) -> Start:
     if args.parameters is None:
-        return find_model(settings.model)
+        return find_start(settings)
     if "model" in settings.given:
         raise InputError(
             "--parameters would be ignored beside --model, whose shape is exact. Drop one of them."
         )
     config = typical_config(read_count(args.parameters, "--parameters"))
-    return ModelSource(_PLACEHOLDER, config, read_spec(config, "--parameters"), None)
+    return Start(ModelSource(_PLACEHOLDER, config, read_spec(config, "--parameters"), None), settings)
 
 
 def _question(args: argparse.Namespace, settings: Settings, source: ModelSource) -> Question:
@@ -102,6 +103,11 @@ def _lacking(source: ModelSource, settings: Settings) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
+def _assumed(start: Start, job: Job) -> list[str]:
+    note = "The weights are not here, so --train-tokens auto is counted as all of the template's markers."
+    return [note] if start.chosen.guessed and job.settings.token_rows else []
+
+
 def _check_output(path: Path) -> None:
     if not path.absolute().parent.is_dir():
         raise InputError(
@@ -119,14 +125,15 @@ def _check_output(path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = with_plan_file(read_settings(args))
+    settings = with_adapter(with_plan_file(read_settings(args)))
     if args.compare:
         settings = settings.layered(Origin.DEFAULT, {"method": "auto"})
     check_settings(settings)
     tokens = None if args.tokens is None else read_count(args.tokens, "--tokens")
     if args.output is not None:
         _check_output(Path(args.output))
-    source = _find_source(args, settings)
+    start = _find_start(args, settings)
+    source, settings = start.source, start.settings
     question = _question(args, settings, source)
     job, figures = answer(question)
     figures |= {"estimate": args.parameters is not None} | run_totals(job, figures, _steps(job, tokens))
@@ -136,7 +143,7 @@ def run(args: argparse.Namespace) -> int:
         figures["command"] = command_line(job, question.hardware)
     if figures["fits"]:
         quota = quota_warning(settings, figures["kept_checkpoints"] or 0, figures["checkpoint_bytes"])
-        figures["advice"] += filter(None, [quota, *_lacking(source, settings)])
+        figures["advice"] += filter(None, [quota, *_lacking(source, settings), *_assumed(start, job)])
     if args.compare:
         figures["methods"] = compare_methods(question)
     if figures["fits"] and args.output is not None:

@@ -12,10 +12,9 @@ from hpcopt.data.corpus import open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.show import show_rows
 from hpcopt.errors import EXIT_DONE, InputError
-from hpcopt.store.hf.source import find_model
+from hpcopt.store.start import find_start, tokenizer_for, with_adapter
 from hpcopt.system.console import progress_bar
 from hpcopt.system.paths import user_path
-from hpcopt.training.session import tokenizer_for
 
 DATA_FLAGS = [name for name, option in OPTIONS.items() if option.group == "data" and name != "eval_data"]
 
@@ -25,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--show", type=int, default=0, metavar="N", help="print the first rows with their targets marked"
     )
-    add_settings(parser, ["model", "from_scratch", *DATA_FLAGS])
+    add_settings(parser, ["model", "revision", "adapter", "from_scratch", "grow_vocab", *DATA_FLAGS])
     parser.epilog = "--seq-len, --no-pack and --val-split change only the printed counts, not the file."
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = read_settings(args)
+    settings = with_adapter(read_settings(args))
     check_settings(settings)
     if not settings.data:
         raise InputError("There is nothing to prepare. Name the files with --data.")
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _prepare_and_print(settings: Settings, output: Path, rows: int) -> Path:
-    source = find_model(settings.model)
+    source = find_start(settings).source
     tokenizer, existed = tokenizer_for(source, settings), output.exists()
     settings = settings.knowing(max_positions=source.spec.max_positions)
     with progress_bar("Tokenising") as progress:

@@ -23,11 +23,10 @@ from hpcopt.engine.sizing import make_job
 from hpcopt.errors import InputError
 from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
 from hpcopt.plan.command import flag_words
-from hpcopt.store.hf.source import find_model
 from hpcopt.store.plan_file import StoredPlan, read_plan
 from hpcopt.store.run_folder import holds_run
+from hpcopt.store.start import find_start, tokenizer_for, with_adapter
 from hpcopt.system.paths import user_path
-from hpcopt.training.session import tokenizer_for
 
 _CPUS_BESIDE_A_GPU = 4
 # The plan's host memory is a prediction, and Slurm kills a job that passes --mem. The spare bytes are for
@@ -109,7 +108,7 @@ def _check_settings(settings: Settings) -> None:
 
 def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> None:
     """What would fail in the job's first second fails now, and not after hours in the queue."""
-    source = find_model(settings.model)
+    source = find_start(settings).source
     # Which device the job finds changes no refusal.
     node_ranks = allocation.ranks_per_node
     make_job(source.spec, settings.restating(device="cpu"), allocation.nodes * node_ranks, node_ranks)
@@ -117,7 +116,7 @@ def _fetch_and_check(settings: Settings, allocation: Allocation, warn: Warn) -> 
         files = [file for file in find_files(names, Tally())[:1] if not is_hdf5(file)]
         next(iter(ExampleReader(files, Columns(settings), Tally())), None)
     if not settings.from_scratch and source.name != TINY:
-        find_model(settings.model, weights=True).weight_files()
+        find_start(settings, weights=True)
     tokenizer_for(source, settings)
     if not settings.data and source.name != TINY:
         warn("no --data is given, so the job will train on the built-in text.")
@@ -181,7 +180,8 @@ def _command(request: SlurmRequest, settings: Settings, plan_copy: Path | None) 
 
 def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str:
     """The job gets a copy of the plan, so that planning again does not change it while it waits."""
-    _check_settings(settings)
+    resolved = with_adapter(settings)
+    _check_settings(resolved)
     plan_file = user_path(settings.plan) if settings.plan else None
     plan = read_plan(plan_file) if plan_file else None
     origin = request.run_file or settings.plan
@@ -203,7 +203,7 @@ def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str
         command=_command(request, settings, copy),
     )
     script = render_script(job)
-    _fetch_and_check(settings, job.allocation, warn)
+    _fetch_and_check(resolved, job.allocation, warn)
     _warn_of_any_gpu(request, plan, warn)
     if holds_run(folder):
         warn(f"{job.run_folder} holds a run, and the job will go on with it.")

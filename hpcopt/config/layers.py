@@ -1,10 +1,11 @@
-"""What a plan file and a checkpoint add beneath the user's own settings. Pure: the callers read the files."""
+"""What a plan file, an adapter and a checkpoint add beneath the user's settings. The callers read the files."""
 
+import math
 from collections.abc import Set
 from pathlib import Path
 
 from hpcopt.config.option import Origin, Resume
-from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.config.settings import ADAPTER_SETTINGS, OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 
 
@@ -31,9 +32,35 @@ def with_plan(settings: Settings, plan: Settings) -> Settings:
     if "strategy" in settings.given:
         dropped |= {"zero"} - plan.given
     if "method" in settings.given and settings.method == "full":
-        dropped |= {name for name in OPTIONS if name.startswith("lora_")}
+        dropped |= set(ADAPTER_SETTINGS)
     settings = settings.layered(Origin.PLAN, plan.values(plan.given - dropped))
     return settings.layered(Origin.PLANNER, plan.values(planned_names(plan) - dropped))
+
+
+def with_adapter_shape(settings: Settings, saved: Settings) -> Settings:
+    """`saved` are the settings of the adapter that a new run goes on with. Its method and dropout may change."""
+    if settings.from_scratch:
+        raise InputError(f"--from-scratch would discard the base of {settings.adapter}.", "Drop it.")
+    if "method" in settings.given and settings.method == "full":
+        raise InputError(
+            f"{settings.adapter} is an adapter, which --method full cannot go on with.",
+            "Drop that flag, or name the model that `hpcopt export --merge` makes of it.",
+        )
+    if settings.method == "auto":
+        settings = settings.restating(method=saved.method)
+    names = ("method", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
+    settings = settings.layered(Origin.CHECKPOINT, saved.values(names))
+    for name, same in (
+        ("lora_rank", settings.lora_rank == saved.lora_rank),
+        ("lora_alpha", math.isclose(settings.lora_alpha, saved.lora_alpha)),
+        ("lora_targets", settings.adapted == saved.adapted),
+    ):
+        if not same:
+            raise InputError(
+                f"{flag(name)} is {getattr(settings, name)}, but {settings.adapter} has {getattr(saved, name)}.",
+                "Drop the flag, or start new adapters on the model that `hpcopt export --merge` makes of it.",
+            )
+    return settings
 
 
 def with_first_attempt(settings: Settings, first: Settings, diverged: bool) -> Settings:
@@ -67,6 +94,7 @@ def with_checkpoint(
         if "none" in (saved.offload, settings.offload if "offload" in settings.given else saved.offload):
             names.remove("offload_dir")
     resumed = settings.layered(Origin.CHECKPOINT, saved.values(names), saved.given)
+    resumed = resumed.knowing(token_ids=saved.token_rows)
     if ranks != saved_replicas * resumed.tp * resumed.pp or resumed.sync_group != saved.sync_group:
         return resumed.without(*_names(Resume.BY_REPLICAS) - resumed.given)
     return resumed

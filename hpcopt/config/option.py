@@ -103,6 +103,8 @@ class Facts:
     """A rank's share of its node's."""
     max_positions: int | None = None
     replicas: int | None = None
+    token_ids: tuple[int, ...] = ()
+    """What --train-tokens, --grow-vocab and an adapter's own rows came to, ascending."""
 
 
 @dataclass(frozen=True)

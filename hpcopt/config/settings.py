@@ -18,6 +18,8 @@ T = TypeVar("T")
 TINY = "tiny"
 """The built-in model."""
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+NO_TOKENS = "none"
+"""For --train-tokens."""
 BUILT_IN_STEPS = 300
 LOGGERS = ("tensorboard", "wandb")
 
@@ -86,8 +88,11 @@ _SAVING = (Need("a --save-every above 0", lambda s: any(s.save_interval)),)
 # fmt: off
 class ModelConfig(_Group, group="model"):
     model: str = option(
-        TINY, "a preset, a Hugging Face folder, a config.json or a hub id", "MODEL",
+        TINY, "a preset, a Hugging Face folder, a config.json, a hub id, or a PEFT adapter to go on with", "MODEL",
         resume=Resume.MOVE, planned=True, path=True)
+    revision: str | None = option(None, "a branch, tag or commit of a hub model", "NAME", default_text="main")
+    adapter: str | None = option(
+        None, "a PEFT adapter to go on with, where --model names its base", "DIR", resume=Resume.MOVE, path=True)
     from_scratch: bool = option(False, "start from random weights")
     method: Literal["full", "lora", "qlora", "auto"] = option(
         "full", "which weights are trained; auto takes the first of the three that fits", planned=True)
@@ -99,6 +104,16 @@ class ModelConfig(_Group, group="model"):
     lora_targets: str = option(
         "q_proj,k_proj,v_proj,o_proj", "projections that get adapters, or all-linear", "NAMES",
         needs=_ADAPTERS, check=lambda s: s.adapted)
+    train_tokens: tuple[str, ...] = option(
+        (), "also train these tokens' rows of the embedding and the head; auto is the chat template's markers "
+        "that the model never learnt", "auto|TOKEN", default_text="none",
+        needs=(Need(_ADAPTERS[0].words, lambda s: s.method != "full" or s.train_tokens == (NO_TOKENS,)),))
+    grow_vocab: bool = option(False, "add and train a row for each token that the tokenizer has and the model lacks")
+
+    @property
+    def token_rows(self) -> tuple[int, ...]:
+        """The ids of the tokens whose rows are trained beside the adapters."""
+        return () if self.method == "full" else self.facts.token_ids
 
     @property
     def adapted(self) -> tuple[str, ...]:
@@ -383,14 +398,17 @@ class Settings(ModelConfig, DataConfig, StepsConfig, OptimizerConfig, LayoutConf
 
     def to_json(self) -> dict[str, Any]:
         values = {name: list(v) if isinstance(v, tuple) else v for name, v in self.values(OPTIONS).items()}
-        return values | {"given": sorted(self.given)}
+        rows = {"token_ids": list(self.token_rows)} if self.token_rows else {}
+        return values | rows | {"given": sorted(self.given)}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         values = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items() if name in OPTIONS}
         given = {name: value for name, value in values.items() if name in stored["given"]}
-        return cls.of(**given).layered(Origin.DEFAULT, values)
+        return cls.of(**given).layered(Origin.DEFAULT, values).knowing(token_ids=tuple(stored.get("token_ids", ())))
 
 
+ADAPTER_SETTINGS = (*(name for name in OPTIONS if name.startswith("lora_")), "train_tokens")
+"""What a full fine-tune has no use for."""
 SWITCHES = tuple(name for name, found in OPTIONS.items() if found.searched and found.group == "layout")
 SEARCHED = (*SWITCHES, *(name for name, found in OPTIONS.items() if found.searched and name not in SWITCHES))

@@ -28,13 +28,15 @@ Warn = Callable[[str], None]
 
 
 @contextmanager
-def open_on_ranks(name: str, base: str | None, world: Group) -> Iterator[TrainedModel]:
+def open_on_ranks(
+    name: str, base: str | None, world: Group, revision: str | None = None
+) -> Iterator[TrainedModel]:
     """Rank 0 goes first: it downloads, verifies, and settles which checkpoint is the newest."""
     with ExitStack() as stack:
         opened: list[TrainedModel] = []
 
         def open_as(name: str) -> str:
-            opened.append(stack.enter_context(open_model(name, base, verify=world.rank == 0)))
+            opened.append(stack.enter_context(open_model(name, base, world.rank == 0, revision)))
             if opened[0].has_adapters:
                 _ = opened[0].base
             return opened[0].name
@@ -56,7 +58,7 @@ def _job(model: TrainedModel, settings: Settings, ranks: int) -> Job:
         settings = settings.layered(Origin.CHECKPOINT, {"precision": model.precision})
     job, own = make_job(model.spec, settings, ranks), model.settings
     adapters = own.values(("method", "lora_rank", "lora_alpha", "lora_targets"))
-    return replace(job, settings=job.settings.restating(**adapters))
+    return replace(job, settings=job.settings.restating(**adapters).knowing(token_ids=own.token_rows))
 
 
 def _allocate(job: Job, buffers: Sequence[Buffer], backend: Backend) -> Memory:

@@ -22,7 +22,7 @@ def _pattern(
         assert key not in blocks, f"{tensors[0].name} is named twice"
         span = Span(ends[role], ends[role] + round_up(entry.size, BLOCK_ALIGNMENT))
         ends[role] = span.stop
-        owned = shard == 0 if rule == "replicated" else owns_tied or key not in tied
+        owned = (shard == 0 or rule != "replicated") and (owns_tied or key not in tied)
         blocks[key] = Block(tensors, rule, role, span, owned, key in tied)
     return Pattern(blocks, ends)
 

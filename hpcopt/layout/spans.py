@@ -1,7 +1,7 @@
 """Half-open ranges, and how they are shared out and cut into chunks."""
 
 import os
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -93,6 +93,14 @@ def merge(spans: Iterable[Span]) -> list[Span]:
         elif span.size:
             merged.append(span)
     return merged
+
+
+def runs_within(indices: Sequence[int], within: Span) -> Iterator[tuple[Span, Span]]:
+    """Each run of consecutive values among ascending `indices`, cut to `within`, and its place among them."""
+    place = bisect_left(indices, within.start)
+    for run in merge(Span(i, i + 1) for i in indices[place : bisect_left(indices, within.stop)]):
+        yield run, Span(place, place + run.size)
+        place += run.size
 
 
 def intersect(left: Sequence[Span], right: Sequence[Span]) -> list[Span]:

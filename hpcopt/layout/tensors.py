@@ -19,6 +19,9 @@ ROLES: tuple[Role, ...] = ("trained", "frozen", "nf4")
 Rule = Literal["column", "row", "vocabulary", "replicated"]
 Init = Literal["normal", "ones", "zeros", "uniform"]
 
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+"""Follows the name of the embedding or the head, as in PEFT. These rows replace the table's; they are no delta."""
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -27,12 +30,13 @@ class Tuning:
     method: str = "full"
     rank: int = 0
     targets: tuple[str, ...] = ()
+    tokens: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, settings: ModelConfig) -> "Tuning":
         if settings.method == "full":
             return cls()
-        return cls(settings.method, settings.lora_rank, settings.adapted)
+        return cls(settings.method, settings.lora_rank, settings.adapted, settings.token_rows)
 
     @cached_property
     def base_role(self) -> Role:
@@ -42,15 +46,17 @@ class Tuning:
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    """As in transformers; an adapter's is `<module>.lora_A.weight` or `<module>.lora_B.weight`."""
+    """As in transformers; an adapter's is `<module>.lora_A.weight`, `<module>.lora_B.weight` or `TOKEN_ROWS`."""
     shape: tuple[int, ...]
     box: Box
     """This rank's range along each axis."""
     init: Init
+    tokens: tuple[int, ...] = ()
+    """Of `TOKEN_ROWS`: the token that each row stands for, ascending."""
 
     @property
     def is_adapter(self) -> bool:
-        return ".lora_" in self.name
+        return ".lora_" in self.name or bool(self.tokens)
 
     @property
     def row_size(self) -> int:

@@ -2,20 +2,28 @@
 
 from dataclasses import dataclass
 
-from hpcopt.layout.spans import Span
+from hpcopt.layout.spans import Span, whole
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import BlockSpec, Tensor, Tuning
+from hpcopt.layout.tensors import TOKEN_ROWS, BlockSpec, Tensor, Tuning
 from hpcopt.model.context import Context
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.weights import OpenUnit
 
 
-def token_table(name: str, shard: Shard, tuning: Tuning) -> BlockSpec:
+def token_table(name: str, shard: Shard, tuning: Tuning) -> list[BlockSpec]:
+    """The table, then its trained rows if it is frozen. Every shard holds all of those, and uses its own."""
     spec = shard.spec
     tensor = Tensor(
         f"{name}.weight", (spec.vocab, spec.hidden), (shard.vocab, Span(0, spec.hidden)), "normal"
     )
-    return BlockSpec(name, (tensor,), "vocabulary", tuning.base_role)
+    table, shape = (
+        BlockSpec(name, (tensor,), "vocabulary", tuning.base_role),
+        (len(tuning.tokens), spec.hidden),
+    )
+    if not tuning.tokens:
+        return [table]
+    rows = Tensor(name + TOKEN_ROWS, shape, whole(shape), "normal", tuning.tokens)
+    return [table, BlockSpec(rows.name, (rows,), "replicated", "trained")]
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,7 @@ class Embedding:
     name: str
 
     def tensors(self, shard: Shard, tuning: Tuning) -> list[BlockSpec]:
-        return [token_table(self.name, shard, tuning)]
+        return token_table(self.name, shard, tuning)
 
     def forward(self, on: Context, unit: OpenUnit, batch: MicroBatch) -> None:
         on.ops.gather_rows(unit.weight(self.name), batch.tokens, on.first_token, on.stream.whole(batch))
@@ -31,4 +39,5 @@ class Embedding:
 
     def backward(self, on: Context, unit: OpenUnit, batch: MicroBatch) -> None:
         d_out = on.stream.whole_gradient(batch)
-        on.ops.embedding_backward(d_out, batch.learning_tokens, on.first_token, unit.gradient(self.name))
+        for rows, d_rows in unit.table_gradients(self.name):
+            on.ops.embedding_backward(d_out, batch.learning_tokens, on.first_token + rows.start, d_rows)

@@ -33,7 +33,7 @@ class Logits:
 
     def __init__(self, on: Context, unit: OpenUnit, name: str, x: Array, targets: Array) -> None:
         self._on, self._x, self._targets = on, x, targets
-        self._table, self._d_table = unit.weight(name), unit.gradient(name)
+        self._table, self._gradients = unit.weight(name), unit.table_gradients(name)
         count = -(-len(x) // len(on.arrays["head.logits"]))
         self.chunks = [share(len(x), count, chunk).slice for chunk in range(count)]
 
@@ -49,8 +49,8 @@ class Logits:
 
     def backward(self, rows: slice, d_logits: Array) -> None:
         """Writes the gradient of those rows' inputs over them, so their `forward` cannot follow."""
-        if self._d_table is not None:
-            self._on.ops.matmul(d_logits.T, self._x[rows], self._d_table, 1.0, True)
+        for tokens, d_table in self._gradients:
+            self._on.ops.matmul(d_logits[:, tokens.slice].T, self._x[rows], d_table, 1.0, True)
         self._on.ops.matmul(d_logits, self._table, self._x[rows])
 
 
@@ -74,7 +74,7 @@ class Head:
     norm: Norm
 
     def tensors(self, shard: Shard, tuning: Tuning) -> list[BlockSpec]:
-        return [token_table(self.name, shard, tuning), self.norm.tensors(shard, tuning)]
+        return [*token_table(self.name, shard, tuning), self.norm.tensors(shard, tuning)]
 
     def buffers(self, part: Part) -> list[Buffer]:
         job, own, rows = part.job, most_rows(part), logit_rows(part)
@@ -89,8 +89,8 @@ class Head:
 
     def cost(self, shard: Shard, tuning: Tuning) -> Cost:
         """Of forward and backward together."""
-        table = token_table(self.name, shard, tuning)
-        gradients = (table.shape,) if table.role == "trained" else ()
+        table, *rows = token_table(self.name, shard, tuning)
+        gradients = tuple(block.shape for block in (table, *rows) if block.role == "trained")
         return Cost((table.shape, table.shape), gradients, values=3 * shard.vocab.size)
 
     def loss(

@@ -3,18 +3,25 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 
 import numpy as np
 
 from hpcopt.backend.flat import Flat
 from hpcopt.backend.ops import Array, Nf4Matrix, Ops
 from hpcopt.layout.nf4 import BLOCK
-from hpcopt.layout.tensors import Block, Role, Unit
+from hpcopt.layout.spans import Span, runs_within
+from hpcopt.layout.tensors import TOKEN_ROWS, Block, Role, Unit
 
 
 def carve(scratch: Array, *shape: int, after: int = 0) -> Array:
     """An array at the start of 1-D scratch memory, or `after` so many elements."""
     return scratch[after : after + math.prod(shape)].reshape(shape)
+
+
+@lru_cache(maxsize=16)
+def _token_runs(tokens: tuple[int, ...], held: Span) -> list[tuple[Span, Span]]:
+    return [(run.shifted(-held.start), rows) for run, rows in runs_within(tokens, held)]
 
 
 class OpenUnit:
@@ -27,11 +34,21 @@ class OpenUnit:
     def _start(self, block: Block) -> int:
         return block.span.start - self._spans[block.role].start
 
+    def token_runs(self, key: str) -> list[tuple[Span, Span]]:
+        """The rows of this rank's share of a table that trained rows replace, each with the range of those."""
+        if (rows := self.blocks.get(key + TOKEN_ROWS)) is None:
+            return []
+        return _token_runs(rows.tensors[0].tokens, self.blocks[key].tensors[0].box[0])
+
     def weight(self, key: str) -> Array:
         """An NF4 matrix is widened into scratch memory, and lasts until the next one is."""
         block = self.blocks[key]
         if block.role != "nf4":
-            return carve(self._pieces[block.role], *block.shape, after=self._start(block))
+            values = carve(self._pieces[block.role], *block.shape, after=self._start(block))
+            # On every use, since an update or an offload may have come between. Frozen rows are never saved.
+            for replaced, rows in self.token_runs(key):
+                self._of.ops.combine(values[replaced.slice], 1.0, self.weight(key + TOKEN_ROWS)[rows.slice])
+            return values
         stored, layout = self._pieces["nf4"][self._start(block) :], block.nf4
         matrix = Nf4Matrix(
             codes=stored[layout.codes.slice].reshape(layout.rows, -1),
@@ -48,6 +65,14 @@ class OpenUnit:
         if block.role != "trained" or self._gradients is None:
             return None
         return carve(self._gradients, *block.shape, after=self._start(block))
+
+    def table_gradients(self, key: str) -> list[tuple[Span, Array]]:
+        """The trained ranges of this rank's share of the embedding or the head, each with its gradient."""
+        if (d_table := self.gradient(key)) is not None:
+            return [(Span(0, len(d_table)), d_table)]
+        if not (runs := self.token_runs(key)) or (d_rows := self.gradient(key + TOKEN_ROWS)) is None:
+            return []
+        return [(replaced, d_rows[rows.slice]) for replaced, rows in runs]
 
 
 class Weights:

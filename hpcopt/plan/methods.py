@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hpcopt.config.settings import OPTIONS
+from hpcopt.config.settings import ADAPTER_SETTINGS
 from hpcopt.plan.search import Question, anything_fits
 
 METHODS = ("full", "lora", "qlora")
 RANKS = (256, 128, 64, 32, 16, 8)
 _LEAST_RANK = {"lora": 64, "qlora": RANKS[-1]}
 """Below rank 64, LoRA gives way to QLoRA."""
-_LORA_SETTINGS = [name for name in OPTIONS if name.startswith("lora_")]
 
 
 def with_method(question: Question, method: str) -> Question:
-    return (question.opening(*_LORA_SETTINGS) if method == "full" else question).fixing(method=method)
+    return (question.opening(*ADAPTER_SETTINGS) if method == "full" else question).fixing(method=method)
 
 
 def _at_rank(question: Question, rank: int) -> Question:

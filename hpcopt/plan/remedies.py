@@ -53,7 +53,7 @@ def _narrower(question: Question) -> Iterator[Remedy]:
 
 
 def _lower_rank(question: Question) -> Iterator[Remedy]:
-    for rank in RANKS if question.settings.method != "full" else ():
+    for rank in RANKS if question.settings.method != "full" and not question.settings.adapter else ():
         if rank < question.settings.lora_rank:
             yield f"--lora-rank {rank}", question.fixing(lora_rank=rank)
 

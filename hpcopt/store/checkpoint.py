@@ -21,7 +21,7 @@ from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.strategy.choice import strategy_of
 
 KIND = "hpcopt checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ from pathlib import Path
 from hpcopt.data.token_file import TokenFile
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.data.tokenizer_files import VOCABULARY, byte_vocabulary
+from hpcopt.store.hf import sentencepiece
+from hpcopt.store.hf.source import ModelSource
 
 
-def files_to_keep(tokenizer: Tokenizer, tokens: Path) -> dict[str, str]:
+def files_to_keep(tokenizer: Tokenizer, source: ModelSource, tokens: Path) -> dict[str, str]:
     """The byte tokenizer only stands in for a missing one: it says nothing of ids that it did not make."""
     files = tokenizer.files()
     if files.get(VOCABULARY) != byte_vocabulary():
-        return files
+        found = source.tokenizer_files or sentencepiece.read_files(source.folder)
+        return files | {name: found[name] for name in sentencepiece.FILES if name in found}
     with closing(TokenFile(tokens)) as file:
         return files if file.contents.tokenizer == tokenizer.fingerprint else {}

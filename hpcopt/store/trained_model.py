@@ -21,9 +21,10 @@ from hpcopt.layout.state import MODEL
 from hpcopt.layout.tensors import TensorTable, Tuning
 from hpcopt.model.random_weights import RandomWeights
 from hpcopt.store.checkpoint import Checkpoint, list_checkpoints
-from hpcopt.store.hf import peft_adapter
+from hpcopt.store.hf import peft_adapter, sentencepiece
+from hpcopt.store.hf.first_weights import first_weights
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
-from hpcopt.store.hf.source import ModelSource, NoModelError, find_model
+from hpcopt.store.hf.source import ModelSource, NoModelError, check_revision, find_model
 from hpcopt.store.hf.weights import base_weights
 from hpcopt.system.paths import user_path
 
@@ -86,6 +87,8 @@ class TrainedModel:
             return RandomWeights(self.settings.seed, self.spec.init_std)
         with _finding_base(self.name):
             source = _with_weights(self.settings.model, self.base_revision)
+        if set(range(source.spec.vocab, self.spec.vocab)) <= set(self.settings.token_rows):
+            source = source.grown(self.spec.vocab)
         if source.spec != self.spec:
             raise self._another_base(f"The config.json of {source.name} is not that of the model")
         return base_weights(source, self.settings)
@@ -115,20 +118,25 @@ class TrainedModel:
 
 
 @contextmanager
-def open_model(name: str, base: str | None = None, verify: bool = True) -> Iterator[TrainedModel]:
-    """`base` replaces the base model that adapters name. Only one of a job's ranks needs to `verify`."""
-    if "" in (name, base):
+def open_model(
+    name: str, base: str | None = None, verify: bool = True, revision: str | None = None
+) -> Iterator[TrainedModel]:
+    """`base` replaces the base model that adapters name. Only one of a job's ranks needs to `verify`.
+
+    `revision` is that of the one hub model involved: the model itself, or its base.
+    """
+    if "" in (name, base, revision):
         raise InputError("A model's name is empty; is a shell variable unset? Give it a value.")
     if path := _find_checkpoint(user_path(name)):
         with closing(Checkpoint(path)) as checkpoint:
-            model = _on_base(_from_checkpoint(checkpoint), base)
+            model = _on_base(_from_checkpoint(checkpoint), base, revision)
             if verify:
                 checkpoint.verify(f"{MODEL}/{t.name}" for block in model.table.trained for t in block.tensors)
             yield model
-    elif (user_path(name) / peft_adapter.ADAPTER_CONFIG).is_file():
-        yield _from_adapter(user_path(name).absolute(), base)
+    elif peft_adapter.is_adapter(name):
+        yield _from_adapter(user_path(name).absolute(), base, revision)
     else:
-        yield _on_base(_from_plain_model(name), base)
+        yield _on_base(_from_plain_model(name, revision), base, None)
 
 
 def _find_checkpoint(path: Path) -> Path | None:
@@ -144,12 +152,15 @@ def _find_checkpoint(path: Path) -> Path | None:
     )
 
 
-def _on_base(model: TrainedModel, base: str | None) -> TrainedModel:
-    if base is None:
+def _on_base(model: TrainedModel, base: str | None, revision: str | None) -> TrainedModel:
+    if base is None and revision is None:
         return model
     if not model.has_adapters:
-        raise InputError(f"--base would be ignored: {model.name} has no adapters. Drop it.")
-    source = _with_weights(base, model.base_revision if base == model.settings.model else None)
+        ignored = "--base" if base else "--revision"
+        raise InputError(f"{ignored} would be ignored: {model.name} has no adapters. Drop it.")
+    base = base or model.settings.model
+    source = _with_weights(base, revision or (model.base_revision if base == model.settings.model else None))
+    check_revision(revision, source)
     settings = model.settings.restating(model=source.name, from_scratch=False)
     return replace(model, settings=settings, base_revision=source.revision)
 
@@ -168,34 +179,35 @@ def _from_checkpoint(checkpoint: Checkpoint) -> TrainedModel:
     )
 
 
-def _from_adapter(folder: Path, base: str | None) -> TrainedModel:
+def _from_adapter(folder: Path, base: str | None, revision: str | None) -> TrainedModel:
     adapter = peft_adapter.PeftAdapter(folder)
     name = base or adapter.base
     with _finding_base(str(folder)):
-        source = _with_weights(name, adapter.base_revision if base is None else None)
-    settings = adapter.settings.restating(model=source.name)
-    files = tokenizer_files.model_files(folder if (folder / VOCABULARY).exists() else source.folder or folder)
-    if source.folder and not (folder / GENERATION).exists():
-        files[GENERATION] = tokenizer_files.model_files(source.folder)[GENERATION]
-    weights = adapter.weights(tensor_table(source.spec, Tuning.of(settings)))
-    fingerprint = adapter.notes.base_fingerprint
+        source = _with_weights(name, revision or (adapter.base_revision if base is None else None))
+    check_revision(revision, source)
+    saved = adapter.weights(source)
+    source = source.grown(max(saved.tokens, default=0) + 1)
+    tokens = tuple(sorted({*saved.tokens, *source.new_tokens}))
+    settings = adapter.settings.restating(model=source.name).knowing(token_ids=tokens)
     return TrainedModel(
         str(folder),
         source.config,
         source.spec,
         settings,
-        files,
-        weights,
-        fingerprint,
+        adapter.tokenizer_files(source),
+        first_weights(source, base_weights(source, settings), saved) if tokens else saved.matrices,
+        adapter.notes.base_fingerprint,
         base_revision=source.revision,
     )
 
 
-def _from_plain_model(name: str) -> TrainedModel:
+def _from_plain_model(name: str, revision: str | None) -> TrainedModel:
     """The tiny model is the one that `train` starts from."""
-    source = find_model(TINY) if name == TINY else _with_weights(name)
+    source = find_model(TINY) if name == TINY else _with_weights(name, revision)
+    check_revision(revision, source)
     settings = Settings.of(model=source.name, from_scratch=name == TINY)
     files = tokenizer_files.model_files(source.folder) if source.folder else tokenizer_files.byte_files()
+    files |= sentencepiece.read_files(source.folder)
     weights, stored = base_weights(source, settings), tuple(source.weight_files() if source.folder else ())
     return TrainedModel(
         source.name, source.config, source.spec, settings, files, weights, weight_files=stored

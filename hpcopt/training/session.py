@@ -12,35 +12,41 @@ from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data.corpus import Corpus, open_corpus
 from hpcopt.data.prepare import prepare
-from hpcopt.data.tokenizer import Tokenizer, load_tokenizer
 from hpcopt.engine.declare import declare
 from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.engine import Engine
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.sizing import with_length
-from hpcopt.engine.state import Source
 from hpcopt.errors import InputError
 from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.spans import Span
-from hpcopt.model.random_weights import RandomWeights
 from hpcopt.plan.command import switches_in_use, with_absolute_paths
 from hpcopt.plan.figures import Figures
 from hpcopt.plan.text import describe_fit
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import Checkpoint, RunState
-from hpcopt.store.hf.source import ModelSource, find_model
+from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.hf.weights import base_weights
 from hpcopt.store.kept_tokenizer import files_to_keep
 from hpcopt.store.plan_file import write_plan
 from hpcopt.store.run_folder import EVAL_TOKENS, PLAN, TOKENS, RunFolder, holds_run
+from hpcopt.store.start import (
+    Start,
+    find_start,
+    resumed_source,
+    resuming_adapter,
+    tokenizer_for,
+    with_adapter,
+)
+from hpcopt.store.token_choice import markers_left_frozen
 from hpcopt.strategy.advice import describe_strategy
 from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Display, progress_bar
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training import resume
 from hpcopt.training.planning import plan_run, return_freed_memory, take_plan
-from hpcopt.training.warnings import setup_warnings
+from hpcopt.training.warnings import setup_warnings, token_warnings
 
 
 @dataclass(frozen=True)
@@ -111,14 +117,6 @@ def open_session(settings: Settings, world: Group, display: Display) -> Iterator
         yield _Setup(world, display, stack).open(settings)
 
 
-def tokenizer_for(source: ModelSource, settings: Settings) -> Tokenizer:
-    if source.reads_bytes(settings.from_scratch):
-        return load_tokenizer(None, settings.chat_template)
-    if source.folder is None:
-        return Tokenizer({}, source.name)
-    return load_tokenizer(source.folder, settings.chat_template)
-
-
 def _tiny_from_scratch(settings: Settings) -> Settings:
     return settings.restating(from_scratch=True) if settings.model.lower() == TINY else settings
 
@@ -127,6 +125,7 @@ class _Setup:
     def __init__(self, world: Group, display: Display, stack: ExitStack) -> None:
         self._world, self._display, self._stack = world, display, stack
         self._checkpoint: Checkpoint | None = None
+        self._token_warnings: list[str] = []
 
     def open(self, settings: Settings) -> Session:
         world, stack = self._world, self._stack
@@ -134,15 +133,16 @@ class _Setup:
         settings = take_plan(settings, world, self._display.warn)
         path, folder, watchdog = stack.enter_context(resume.lock_folder(settings, world))
         settings = self._resolve(settings.restating(output_dir=str(path.absolute())), path, folder)
-        source, base = self._find_model(settings)
-        backend, settings, reason = open_device(settings.restating(model=source.name), world, node)
+        start = world.once(lambda: self._find_start(settings))
+        source = start.source
+        backend, settings, reason = open_device(start.settings, world, node)
         job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
         ranks = Ranks.arrange(world, node, job.grid, job.settings.group_size)
-        corpus, tokenizer_files = self._open_data(job.settings, source, path)
+        corpus, tokenizer_files = self._open_data(job.settings, start, path)
         job, sequences = self._with_length(job, corpus)
-        self._describe(job, source, corpus, backend, reason, figures)
+        self._describe(job, start, corpus, backend, reason, figures)
         engine = self._build(Part(job, ranks.position), ranks, node, backend)
-        fingerprint = self._load(engine, source, base)
+        fingerprint = self._load(engine, start)
         return_freed_memory()
         node.free()
         resumed, saved = None, self._checkpoint
@@ -174,33 +174,26 @@ class _Setup:
         def resolve() -> Settings:
             if folder and not holds_run(path):
                 folder.record_origin(checkpoint.path if checkpoint else None)
-            asked = _tiny_from_scratch(settings) if "model" in settings.given else settings
-            resolved = _tiny_from_scratch(resume.with_earlier_jobs(asked, path, checkpoint, world.size, warn))
+            asked = resuming_adapter(settings, checkpoint) if checkpoint else settings
+            asked = _tiny_from_scratch(asked) if "model" in asked.given else asked
+            resolved = resume.with_earlier_jobs(asked, path, checkpoint, world.size, warn)
+            resolved = _tiny_from_scratch(resolved if checkpoint else with_adapter(resolved))
             check_settings(resolved)
             return resolved
 
         return world.once(resolve)
 
-    def _find_model(self, settings: Settings) -> tuple[ModelSource, Source | None]:
+    def _find_start(self, settings: Settings) -> Start:
         """A resumed full fine-tune needs nothing of the weights that it started from."""
-        needs_base = self._checkpoint is None or settings.method != "full"
+        if (saved := self._checkpoint) is None:
+            return find_start(settings, weights=True)
+        source = resumed_source(settings, saved)
+        resume.check_same_model(source.spec, source.name, saved)
+        base = None if settings.method == "full" else base_weights(source, settings)
+        return Start(source, settings.restating(model=source.name), base)
 
-        def find() -> tuple[ModelSource, Source | None]:
-            saved = self._checkpoint
-            revision = saved.state.revision if saved and saved.settings.model == settings.model else None
-            source = find_model(
-                settings.model, weights=needs_base and not settings.from_scratch, revision=revision
-            )
-            if self._checkpoint:
-                resume.check_same_model(source.spec, source.name, self._checkpoint)
-            return source, base_weights(source, settings) if needs_base else None
-
-        return self._world.once(find)
-
-    def _open_data(
-        self, settings: Settings, source: ModelSource, path: Path
-    ) -> tuple[Corpus, dict[str, str]]:
-        kept: dict[str, str] = {}
+    def _open_data(self, settings: Settings, start: Start, path: Path) -> tuple[Corpus, dict[str, str]]:
+        source, kept, unlearnt = start.source, dict[str, str](), dict[str, int]()
 
         def tokenise() -> tuple[Path, Path | None]:
             tokenizer = tokenizer_for(source, settings)
@@ -211,7 +204,9 @@ class _Setup:
                     if settings.eval_data
                     else None
                 )
-            kept.update(files_to_keep(tokenizer, tokens))
+            kept.update(files_to_keep(tokenizer, source, tokens))
+            if start.base and not self._checkpoint:
+                unlearnt.update(markers_left_frozen(tokenizer, source, start.base, settings))
             return tokens, held_out
 
         files = self._world.once(tokenise)
@@ -219,6 +214,7 @@ class _Setup:
             corpus = self._stack.enter_context(closing(open_corpus(settings, source.spec.vocab, *files)))
             if self._checkpoint:
                 resume.check_same_data(corpus, self._checkpoint)
+            self._token_warnings = token_warnings(unlearnt, corpus.train)
         return corpus, kept
 
     def _with_length(self, job: Job, corpus: Corpus) -> tuple[Job, int]:
@@ -236,16 +232,18 @@ class _Setup:
         return replace(job, settings=with_absolute_paths(settings)), sequences
 
     def _describe(
-        self, job: Job, source: ModelSource, corpus: Corpus, backend: Backend, reason: str, figures: Figures
+        self, job: Job, start: Start, corpus: Corpus, backend: Backend, reason: str, figures: Figures
     ) -> None:
         if not self._display.loud:
             return
-        s, grid, say = job.settings, job.grid, self._display.say
+        s, grid, say, source = job.settings, job.grid, self._display.say, start.source
         adapters = f"; {s.method} trains {job.whole_table.trained_parameters:,} at rank {s.lora_rank}"
         trained = "" if s.method == "full" else adapters
         say(
             f"Model: {source.name}, {job.spec.parameters:,} parameters{', from scratch' * s.from_scratch}{trained}"
         )
+        for line in start.describe(s):
+            say(f"  {line}")
         if source.name != TINY and source.reads_bytes(s.from_scratch):
             say("  it has no tokenizer.json, so text is read as bytes")
         for line in corpus.describe():
@@ -263,6 +261,7 @@ class _Setup:
         for text in (
             *strategy_of(s).warnings(s, job.members),
             *setup_warnings(job, source.name, len(corpus.held_out)),
+            *self._token_warnings,
         ):
             self._display.warn(text)
 
@@ -274,21 +273,20 @@ class _Setup:
         check_free_memory(backend, part, memory, self._world, self._display.warn)
         return engine
 
-    def _load(self, engine: Engine, source: ModelSource, base: Source | None) -> str | None:
+    def _load(self, engine: Engine, start: Start) -> str | None:
         """Returns the fingerprint of the frozen weights."""
         world, checkpoint, job = self._world, self._checkpoint, engine.part.job
         adapts = job.settings.method != "full"
         with world.agreed():
-            frozen = engine.state.load_frozen(base) if base and adapts else 0
+            frozen = engine.state.load_frozen(start.base) if start.base and adapts else 0
         fingerprint = f"{sum(engine.ranks.replica.allgather(frozen)) % MODULUS:016x}" if adapts else None
         with world.agreed():
             if checkpoint:
-                resume.check_same_base(fingerprint, source.name, checkpoint)
+                resume.check_same_base(fingerprint, start.source.name, checkpoint)
             else:
-                assert base
-                engine.state.load_weights(
-                    RandomWeights(job.settings.seed, job.spec.init_std) if adapts else base
-                )
+                assert start.first
+                start.check_base(fingerprint)
+                engine.state.load_weights(start.first)
         if checkpoint:
             snapshot.restore(engine, checkpoint)
         engine.strategy.start(checkpoint.state.step if checkpoint else 0, fresh_centre=checkpoint is None)

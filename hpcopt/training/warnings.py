@@ -3,8 +3,29 @@
 None is an error, since the same flags must still work when a run resumes on fewer ranks.
 """
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from hpcopt.config.settings import TINY, flag
+from hpcopt.data.corpus import TokenSequences
 from hpcopt.layout.job import Job
+
+_SEQUENCES_SEARCHED = 64
+
+
+def token_warnings(unlearnt: Mapping[str, int], data: TokenSequences) -> list[str]:
+    """Only of the markers that the first sequences use: plain text has no need of a chat's."""
+    if not unlearnt:
+        return []
+    first = (data[index] for index in range(min(len(data), _SEQUENCES_SEARCHED)))
+    seen = {int(token) for s in first for token in np.union1d(s.tokens, s.targets)}
+    if used := [text for text, token in unlearnt.items() if token in seen]:
+        return [
+            f"The model never learnt {', '.join(used)}, and adapters leave the embedding and the head frozen, so "
+            "its answers may never end. Add --train-tokens auto, or --train-tokens none to leave it so."
+        ]
+    return []
 
 
 def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:

@@ -8,8 +8,7 @@ import torch
 import transformers
 
 from hpcopt.model.nf4 import quantise
-from tests.parity.oracle import load, mean_loss, save_random_model, whole_batch
-from tests.parity.ranks import gradient_with_adapters
+from tests.parity.oracle import assert_same_gradient, load, save_random_model
 from tests.support.inside import relative_error
 from tests.support.runs import counting_rows, small_config
 from tests.support.using import ADAPTERS, exported, greedy, logits, stored
@@ -42,19 +41,13 @@ def their_logits(model):
 
 @pytest.mark.parametrize("tp", [1, 2])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_loss_and_gradients_with_b_not_zero_on_all_seven_projections(train, tmp_path, family, tp):
+def test_a_continued_adapter_with_b_not_zero_on_all_seven_projections(train, tmp_path, family, tp):
     folder = save_random_model(tmp_path / "model", FAMILIES[family])
     model = with_random_adapters(folder)
     theirs = {our_name(name): p for name, p in model.named_parameters() if p.requires_grad}
     assert len(theirs) == 3 * 7 * 2 and all(p.abs().min() > 0 for p in theirs.values())
-    values = whole_batch(train, ROWS, 100, model=folder, max_steps=None, epochs=1.0, tp=tp, **ADAPTERS)
-    adapters = {name: p.detach().numpy() for name, p in theirs.items()}
-    loss, gradients = train.cluster.run(tp, gradient_with_adapters, train.settings(**values), adapters)[0]
-    expected = mean_loss(model, ROWS)
-    expected.backward()
-    worst = max(relative_error(gradients[name], p.grad.numpy()) for name, p in theirs.items())
-    print(abs(loss - expected.item()), worst)
-    assert loss == pytest.approx(expected.item(), abs=1e-5) and worst < 1e-4
+    model.save_pretrained(tmp_path / "adapter")
+    print(*assert_same_gradient(train, model, ROWS, 100, tp, our_name, model=tmp_path / "adapter", tp=tp))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

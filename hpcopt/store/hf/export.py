@@ -19,8 +19,9 @@ from hpcopt.families.hf_config import ARCHITECTURES
 from hpcopt.hdf5.writer import PARTIAL_SUFFIX, flush_to_disk, publish
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, format_bytes
 from hpcopt.layout.tensors import Tensor
-from hpcopt.store.hf import peft_adapter
+from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.merged import bands
+from hpcopt.store.hf.peft_rows import PREFIX
 from hpcopt.store.hf.safetensors_file import DTYPES, TensorInfo, into_shards, read_header, write_file
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
 from hpcopt.store.trained_model import TrainedModel
@@ -124,11 +125,11 @@ class _Writer:
             base = str(target / peft_adapter.OWN_BASE)
         elif not model.checkpoint or base != model.checkpoint.settings.model:
             model.check_base()
-        tensors = {peft_adapter.PREFIX + name: t for name, t in model.table.tensors.items() if t.is_adapter}
+        tensors = {PREFIX + name: t for name, t in model.table.tensors.items() if t.is_adapter}
         entries = [TensorInfo(name, tensor.shape, dtype) for name, tensor in tensors.items()]
         notes = peft_adapter.Notes(model.settings.method, model.precision, model.base_fingerprint)
         self._weights(folder, {peft_adapter.WEIGHTS: entries}, model.trained, tensors, notes.metadata())
-        config = peft_adapter.adapter_config(model.settings, base, model.base_revision)
+        config = peft_adapter.adapter_config(model.settings, model.spec.tied, base, model.base_revision)
         _write_json(folder / peft_adapter.ADAPTER_CONFIG, config)
         self._tokenizer(folder)
 
@@ -167,6 +168,7 @@ class _Writer:
     def _tokenizer(self, folder: Path) -> None:
         for name, text in self._model.tokenizer().files().items():
             (folder / name).write_bytes(text.encode())
+        sentencepiece.write_files(self._model.files, folder)
 
     def _weights(
         self,

@@ -7,9 +7,10 @@ from pathlib import Path
 from hpcopt.comm.mpi import launched_as
 from hpcopt.data.tokenizer_files import CONFIG, GENERATION, SPECIAL_TOKENS, TEMPLATE_FILES, VOCABULARY
 from hpcopt.errors import InputError
+from hpcopt.store.hf.sentencepiece import SENTENCEPIECE
 from hpcopt.system.console import Display
 
-_SMALL_FILES = ["*.json", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.jinja", SENTENCEPIECE]
 _OPTIONAL_FILES = tuple(dict.fromkeys((VOCABULARY, CONFIG, GENERATION, SPECIAL_TOKENS, *TEMPLATE_FILES)))
 """A model may lack these, so one that the cache lacks would otherwise go unnoticed."""
 _WHOLE_DOWNLOAD = ".gitattributes"
@@ -18,15 +19,16 @@ _SECONDS_TO_ANSWER = 10
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def _fetching(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        at, flag = (f" at revision {revision}", f" --revision {revision}") if revision else ("", "")
         raise InputError(
-            f"{name} is no folder here, and could not be fetched from the hub ({cause}).",
-            f"Check the name; for a gated model run `hf auth login`; for offline nodes run `hf download {name}` "
-            "first.",
+            f"{name} is no folder here, and could not be fetched from the hub{at} ({cause}).",
+            "Check the name; for a gated model run `hf auth login`; for offline nodes run "
+            f"`hf download {name}{flag}` first.",
         ) from None
 
 
@@ -34,7 +36,7 @@ def list_files(name: str, commit: str) -> list[str]:
     """One request without retries, so that a node without a network finds that out soon."""
     from huggingface_hub import model_info
 
-    with _fetching(name):
+    with _fetching(name, commit):
         info = model_info(name, revision=commit, timeout=_SECONDS_TO_ANSWER)
     return [file.rfilename for file in info.siblings or ()]
 
@@ -42,7 +44,7 @@ def list_files(name: str, commit: str) -> list[str]:
 def download(name: str, patterns: list[str], revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    with _fetching(name):
+    with _fetching(name, revision):
         return Path(str(snapshot_download(name, allow_patterns=patterns, revision=revision)))
 
 
@@ -50,7 +52,7 @@ def find_snapshot(name: str, revision: str | None) -> Path:
     """The folder with the model's config and tokenizer. Its name is the commit."""
     from huggingface_hub import try_to_load_from_cache
 
-    with _fetching(name):
+    with _fetching(name, revision):
         cached = try_to_load_from_cache(name, "config.json", revision=revision)
     folder = Path(cached).parent if isinstance(cached, str) else download(name, _SMALL_FILES, revision)
     try:
@@ -82,5 +84,5 @@ def _complete(name: str, folder: Path) -> None:
         listed = list_files(name, folder.name)
         for file in unknown:
             # Asking for an absent file records its absence, which spares later starts the network.
-            with _fetching(name), suppress(*(() if file in listed else (EntryNotFoundError,))):
+            with _fetching(name, folder.name), suppress(*(() if file in listed else (EntryNotFoundError,))):
                 hf_hub_download(name, file, revision=folder.name)

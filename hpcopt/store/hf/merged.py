@@ -8,8 +8,8 @@ import numpy as np
 from hpcopt.engine.state import Source, Values, named_checksum, piece_elements
 from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.buffers import DType
-from hpcopt.layout.spans import Box, Span, cut, whole
-from hpcopt.layout.tensors import Tensor, TensorTable
+from hpcopt.layout.spans import Box, Span, cut, runs_within, whole
+from hpcopt.layout.tensors import TOKEN_ROWS, Tensor, TensorTable
 from hpcopt.model.nf4 import quantise
 
 
@@ -44,7 +44,7 @@ class QuantisedBase:
 
 @dataclass(frozen=True)
 class Merged:
-    """base + scale * B A."""
+    """base + scale * B A, and trained rows in place of the base's."""
 
     base: Source
     adapters: Source
@@ -53,6 +53,9 @@ class Merged:
 
     def read(self, tensor: Tensor, box: Box) -> Values:
         values, module = self.base.read(tensor, box), tensor.name.removesuffix(".weight")
+        if rows := self.table.tensors.get(module + TOKEN_ROWS):
+            for tokens, held in runs_within(rows.tokens, box[0]):
+                values[tokens.shifted(-box[0].start).slice] = self.adapters.read(rows, (held, box[1]))
         a, b = (self.table.tensors.get(f"{module}.lora_{half}.weight") for half in "AB")
         if a is None or b is None:
             return values

@@ -11,21 +11,27 @@ from typing import Any
 
 from hpcopt.config.settings import LORA_TARGETS, Settings
 from hpcopt.data.json_file import read_json_file
+from hpcopt.data.tokenizer_files import GENERATION, VOCABULARY, model_files
+from hpcopt.engine.state import Source
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import PRECISIONS
-from hpcopt.layout.tensors import TensorTable
+from hpcopt.layout.sharding import tensor_table
+from hpcopt.layout.tensors import Tuning
+from hpcopt.store.hf import sentencepiece
+from hpcopt.store.hf.peft_rows import PREFIX, ROW_TENSORS, TOKEN_INDICES, Rows, read_rows
 from hpcopt.store.hf.safetensors_file import read_header
+from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.hf.weights import SafetensorsWeights
+from hpcopt.system.paths import user_path
 
 ADAPTER_CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 OWN_BASE = "base"
 """The subfolder for a base that was made from a seed, and so exists nowhere else."""
-PREFIX = "base_model.model."
 
 _NOTES = "hpcopt"
 _PLAIN_WHEN_UNSET = (
     "use_dora use_qalora lora_bias fan_in_fan_out rank_pattern alpha_pattern modules_to_save "
-    "layer_replication trainable_token_indices target_parameters alora_invocation_tokens"
+    "layer_replication target_parameters alora_invocation_tokens"
 )
 # Other initialisations, such as PiSSA, change the base weights as well.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -43,8 +49,13 @@ class Notes:
         return {_NOTES: json.dumps(asdict(self))}
 
 
-def adapter_config(settings: Settings, base: str, revision: str | None = None) -> dict[str, Any]:
-    alpha = float(settings.lora_alpha)
+def is_adapter(name: str) -> bool:
+    return (user_path(name) / ADAPTER_CONFIG).is_file()
+
+
+def adapter_config(settings: Settings, tied: bool, base: str, revision: str | None = None) -> dict[str, Any]:
+    alpha, tokens = float(settings.lora_alpha), list(settings.token_rows)
+    rows = tokens if tied else {"embed_tokens": tokens, "lm_head": tokens}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -54,23 +65,38 @@ def adapter_config(settings: Settings, base: str, revision: str | None = None) -
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": settings.lora_dropout,
         "target_modules": list(settings.adapted),
+        **({TOKEN_INDICES: rows} if tokens else {}),
         "bias": "none",
         "inference_mode": True,
     }
 
 
+@dataclass(frozen=True)
+class SavedAdapter:
+    """An adapter's weights, checked against its base."""
+
+    matrices: Source
+    rows: Rows
+
+    @property
+    def tokens(self) -> set[int]:
+        return {token for rows in self.rows.values() for token in rows}
+
+
 class PeftAdapter:
     """Anybody's adapter, if it is plain LoRA of one rank on the same projections of every layer."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, base_flag: str = "--base") -> None:
+        """`base_flag` is how the command names another base."""
         self._folder, self._config = folder, read_json_file(folder / ADAPTER_CONFIG)
+        self._base_flag = base_flag
         if not (folder / WEIGHTS).is_file():
             raise InputError(f"{folder} has no {WEIGHTS}. Copy it there, or save the adapter again.")
         self._check_plain()
         types, metadata = read_header(folder / WEIGHTS)
         self.notes = _read_notes(metadata)
         self.settings = self._settings(
-            {match[1] for name in types if (match := re.search(r"(\w+)\.lora_A\.", name))}
+            {match[1] for name in types if (match := re.search(r"(\w+)\.lora_(embedding_)?A\b", name))}
         )
 
     def _refuse(self, problem: str) -> InputError:
@@ -99,6 +125,9 @@ class PeftAdapter:
             or not 0 < alpha < math.inf
         ):
             raise self._refuse(f"its r is {rank!r} and its lora_alpha {alpha!r}, and both must be above 0")
+        dropout = self._config.get("lora_dropout") or 0
+        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+            raise self._refuse(f"its lora_dropout is {dropout!r}")
         if not targets or not targets <= set(LORA_TARGETS):
             raise self._refuse(
                 f"it adapts {', '.join(sorted(targets - set(LORA_TARGETS))) or 'no projection'}"
@@ -107,6 +136,7 @@ class PeftAdapter:
             method=self.notes.method,
             lora_rank=rank,
             lora_alpha=alpha * math.sqrt(rank) if self._config.get("use_rslora") else float(alpha),
+            lora_dropout=float(dropout),
             lora_targets=",".join(sorted(targets)),
             **({"precision": self.notes.precision} if self.notes.precision else {}),
         )
@@ -117,7 +147,9 @@ class PeftAdapter:
             return str(self._folder / OWN_BASE)
         name = self._config.get("base_model_name_or_path")
         if not name or not isinstance(name, str):
-            raise InputError(f"{self._folder / ADAPTER_CONFIG} names no base model. Name it with --base.")
+            raise InputError(
+                f"{self._folder / ADAPTER_CONFIG} names no base model.", f"Name it with {self._base_flag}."
+            )
         return name
 
     @property
@@ -126,15 +158,30 @@ class PeftAdapter:
         revision = str(self._config.get("revision"))
         return revision if re.fullmatch("[0-9a-f]{40}", revision) else None
 
-    def weights(self, table: TensorTable) -> SafetensorsWeights:
+    def commit_of(self, name: str) -> str | None:
+        """The commit that it was trained on, if `name` is the base that it names."""
+        return self.base_revision if name == self._config.get("base_model_name_or_path") else None
+
+    def tokenizer_files(self, base: ModelSource) -> dict[str, str]:
+        """Its own where it has them, and else its base's."""
+        own = self._folder
+        folder = own if (own / VOCABULARY).exists() else base.folder or own
+        files = model_files(folder) | sentencepiece.read_files(folder)
+        if base.folder and not (own / GENERATION).exists():
+            files[GENERATION] = model_files(base.folder)[GENERATION]
+        return files
+
+    def weights(self, base: ModelSource) -> SavedAdapter:
+        table, path = tensor_table(base.spec, Tuning.of(self.settings)), self._folder / WEIGHTS
         expected = {PREFIX + name: tensor for name, tensor in table.tensors.items() if tensor.is_adapter}
         try:
-            return SafetensorsWeights([self._folder / WEIGHTS], expected, str(self._folder), PREFIX)
+            matrices = SafetensorsWeights([path], expected, str(self._folder), PREFIX, ROW_TENSORS)
         except InputError as error:
             raise InputError(
                 f"{self._folder} does not fit its base model: {error.cause}",
-                "It must adapt every layer alike; name the model that it was trained on with --base.",
+                f"It must adapt every layer alike; name the model that it was trained on with {self._base_flag}.",
             ) from None
+        return SavedAdapter(matrices, read_rows(path, self._config.get(TOKEN_INDICES), base, self._refuse))
 
 
 def _read_notes(metadata: Mapping[str, str]) -> Notes:

@@ -14,6 +14,7 @@ from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import BYTE_VOCAB, PRESETS
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.store.hf import hub
+from hpcopt.store.hf.sentencepiece import SENTENCEPIECE
 from hpcopt.system.paths import user_path
 
 SINGLE_FILE = "model.safetensors"
@@ -35,6 +36,22 @@ class ModelSource:
     """Where its tokenizer and weights are, if it has any."""
     revision: str | None = None
     """The commit of a hub model."""
+    new_rows: int = 0
+    """How many of the last tokens of `spec` the stored weights lack."""
+    tokenizer_files: dict[str, str] | None = None
+    """Those of an adapter, which replace the folder's."""
+
+    @property
+    def new_tokens(self) -> range:
+        return range(self.spec.vocab - self.new_rows, self.spec.vocab)
+
+    def with_vocab(self, vocab: int) -> "ModelSource":
+        config = self.config | {"vocab_size": vocab}
+        new_rows = vocab - self.new_tokens.start
+        return replace(self, config=config, spec=read_spec(config, self.name), new_rows=new_rows)
+
+    def grown(self, vocab: int) -> "ModelSource":
+        return self.with_vocab(vocab) if vocab > self.spec.vocab else self
 
     @property
     def has_tokenizer(self) -> bool:
@@ -100,6 +117,11 @@ def find_model(name: str, weights: bool = False, revision: str | None = None) ->
     )
 
 
+def check_revision(revision: str | None, source: ModelSource) -> None:
+    if revision and not source.revision:
+        raise InputError(f"--revision would be ignored: {source.name} is no hub model.", "Drop it.")
+
+
 def _source(name: str, config_file: Path, folder: Path | None) -> ModelSource:
     config = read_json_file(config_file)
     return ModelSource(name, config, read_spec(config, name), folder)
@@ -109,7 +131,10 @@ def _in_folder(name: str, folder: Path) -> ModelSource:
     if (folder / "config.json").is_file():
         return _source(name, folder / "config.json", folder)
     if (folder / "adapter_config.json").is_file():
-        raise InputError(f"{name} is an adapter. Name its base model, or a model that it was merged into.")
+        remedy = "Name its base model, or a model that it was merged into."
+        if not Path(name).is_absolute():
+            remedy = f"Fetch it with `hf download {name} --local-dir DIR`, and name DIR."
+        raise InputError(f"{name} is an adapter.", remedy)
     raise InputError(
         f"{name} has no config.json. Name a folder that transformers saved; for a run folder, "
         "use --resume auto --output-dir, or `hpcopt export` first."
@@ -127,6 +152,8 @@ def _from_hub(name: str, weights: bool, revision: str | None) -> ModelSource:
 def _fetch_weights(name: str, folder: Path) -> None:
     commit = folder.name
     listed = hub.list_files(name, commit)
+    if SENTENCEPIECE in listed:
+        hub.download(name, [SENTENCEPIECE], commit)
     if SINGLE_FILE in listed:
         hub.download(name, [SINGLE_FILE], commit)
     elif INDEX_FILE in listed:

@@ -1,6 +1,7 @@
 """Reads boxes of a model's tensors from safetensors files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Source, Values
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.sharding import tensor_table
-from hpcopt.layout.spans import Box, Span, box_slices
+from hpcopt.layout.spans import Box, Span, box_shape, box_slices
+from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.model.random_weights import RandomWeights
 from hpcopt.store.hf.safetensors_file import DTYPES, opened
@@ -22,7 +24,12 @@ _REMEDY = "Download it again."
 
 class SafetensorsWeights:
     def __init__(
-        self, files: Sequence[Path], expected: Mapping[str, Tensor], origin: str, prefix: str = ""
+        self,
+        files: Sequence[Path],
+        expected: Mapping[str, Tensor],
+        origin: str,
+        prefix: str = "",
+        read_elsewhere: Collection[str] = (),
     ) -> None:
         """Checks every name, shape and type at once, so that nothing is misread or left out."""
         self._files: dict[str, Path] = {}
@@ -31,7 +38,8 @@ class SafetensorsWeights:
             with opened(path, _REMEDY) as file:
                 for name in file.keys():  # noqa: SIM118
                     self._files[name] = path
-                    _check_stored(name, file.get_slice(name), expected, path)
+                    if name not in read_elsewhere:
+                        _check_stored(name, file.get_slice(name), expected, path)
         if missing := [name for name in expected if name not in self._files]:
             raise InputError(
                 f"{origin} lacks {len(missing)} of the tensors that its config.json describes, such as "
@@ -89,8 +97,32 @@ def _check_stored(name: str, stored: Any, expected: Mapping[str, Tensor], path: 
         )
 
 
+@dataclass(frozen=True)
+class _Grown:
+    """The rows of new tokens are zeros, which add nothing to a base's fingerprint. Trained rows replace them."""
+
+    stored: Source
+    vocab: int
+
+    def read(self, tensor: Tensor, box: Box) -> Values:
+        if tensor.name not in (EMBEDDING, HEAD):
+            return self.stored.read(tensor, box)
+        values = np.zeros(box_shape(box), np.float32)
+        if (old := box[0].overlap(Span(0, self.vocab))).size:
+            values[: old.size] = self.stored.read(tensor, (old, box[1]))
+        return values
+
+
+def token_tables(spec: ModelSpec) -> list[Tensor]:
+    """The embedding, and the head unless it is tied."""
+    tensors = tensor_table(spec, Tuning()).tensors
+    return [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors]
+
+
 def base_weights(source: ModelSource, settings: Settings) -> Source:
     """What a run starts from, adapters aside."""
     if settings.from_scratch:
         return RandomWeights(settings.seed, source.spec.init_std)
-    return SafetensorsWeights(source.weight_files(), tensor_table(source.spec, Tuning()).tensors, source.name)
+    spec = source.with_vocab(source.new_tokens.start).spec if source.new_rows else source.spec
+    stored = SafetensorsWeights(source.weight_files(), tensor_table(spec, Tuning()).tensors, source.name)
+    return _Grown(stored, spec.vocab) if source.new_rows else stored

@@ -1,0 +1,197 @@
+"""What a run starts from: a model, perhaps an adapter on it, and the tokens whose rows are trained.
+
+`--model ADAPTER` is short for `--model BASE --adapter ADAPTER`, which is how plans and checkpoints store it.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from hpcopt.config.layers import with_adapter_shape
+from hpcopt.config.option import Origin
+from hpcopt.config.settings import NO_TOKENS, TINY, Settings
+from hpcopt.data.tokenizer import Tokenizer, load_tokenizer, with_template
+from hpcopt.engine.state import Source
+from hpcopt.errors import InputError
+from hpcopt.layout.buffers import counted
+from hpcopt.model.random_weights import RandomWeights
+from hpcopt.store.checkpoint import Checkpoint
+from hpcopt.store.hf.first_weights import first_weights
+from hpcopt.store.hf.peft_adapter import ADAPTER_CONFIG, PeftAdapter, SavedAdapter, is_adapter
+from hpcopt.store.hf.source import ModelSource, check_revision, find_model
+from hpcopt.store.hf.weights import base_weights
+from hpcopt.store.token_choice import AUTO, Chosen, choose_tokens, tokenizer_size
+from hpcopt.system.paths import user_path
+
+_BASE_FLAG = "--model, and the adapter with --adapter"
+_TOKENS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Start:
+    source: ModelSource
+    settings: Settings
+    """With the model's full name and the ids of the trained tokens."""
+    base: Source | None = None
+    first: Source | None = None
+    """The trained tensors of a new run."""
+    chosen: Chosen = field(default_factory=Chosen)
+    base_fingerprint: str | None = None
+    """That of the base which the adapter was trained on, if it says."""
+
+    def check_base(self, fingerprint: str | None) -> None:
+        if self.base_fingerprint not in (None, fingerprint):
+            raise InputError(
+                f"The weights of {self.source.name} are not those that {self.settings.adapter} was trained on.",
+                f"Name its base model, as it was then, with {_BASE_FLAG}.",
+            )
+
+    def describe(self, settings: Settings) -> Iterator[str]:
+        """`settings` are the job's, whose method is settled."""
+        source, rows = self.source, settings.token_rows
+        if settings.revision and source.revision:
+            yield f"revision {settings.revision} is commit {source.revision}"
+        if settings.adapter:
+            yield f"it goes on from the adapter in {settings.adapter}"
+        if source.new_rows:
+            yield f"its vocabulary grows from {source.new_tokens.start:,} to {source.spec.vocab:,} tokens"
+        elif settings.grow_vocab:
+            yield "--grow-vocab adds nothing, since every token has a row"
+        if rows:
+            texts = {token: text for text, token in self.chosen.tokens.items()}
+            shown = " ".join(texts.get(token, f"id:{token}") for token in rows[:_TOKENS_SHOWN])
+            more = " ..." * (len(rows) > _TOKENS_SHOWN)
+            yield f"the rows of {counted(len(rows), 'token')} are trained: {shown}{more}"
+        elif AUTO in settings.train_tokens and settings.method != "full":
+            yield "--train-tokens auto found no marker that the model has not learnt"
+
+
+def tokenizer_for(source: ModelSource, settings: Settings) -> Tokenizer:
+    if source.tokenizer_files is not None:
+        files = with_template(source.tokenizer_files, settings.chat_template)
+        return Tokenizer(files, str(settings.adapter), settings.chat_template)
+    if source.reads_bytes(settings.from_scratch):
+        return load_tokenizer(None, settings.chat_template)
+    if source.folder is None:
+        return Tokenizer({}, source.name)
+    return load_tokenizer(source.folder, settings.chat_template)
+
+
+def _open_adapter(name: str) -> PeftAdapter:
+    if not is_adapter(name):
+        raise InputError(
+            f"--adapter {name} has no {ADAPTER_CONFIG}.", "Name a folder that PEFT or `hpcopt export` wrote."
+        )
+    return PeftAdapter(user_path(name).absolute(), _BASE_FLAG)
+
+
+def _names_adapter(name: str) -> bool:
+    """A folder that also has a config.json is a model."""
+    return is_adapter(name) and not (user_path(name) / "config.json").exists()
+
+
+def _same_path(name: str, other: str) -> bool:
+    return user_path(name).resolve() == user_path(other).resolve()
+
+
+def _spelled_out(settings: Settings) -> Settings:
+    model, origin = settings.model, settings.origin("model")
+    if "model" in settings.given and _names_adapter(model):
+        if (
+            settings.adapter
+            and settings.origin("adapter") <= origin
+            and not _same_path(model, settings.adapter)
+        ):
+            raise InputError(
+                "--model and --adapter both name an adapter.", "Give --model its base, or drop --adapter."
+            )
+        settings = settings.layered(origin, {"adapter": model, "model": _open_adapter(model).base})
+    if settings.adapter is None:
+        return settings
+    return settings.restating(adapter=str(user_path(settings.adapter).absolute()))
+
+
+def with_adapter(settings: Settings) -> Settings:
+    """For a new run: adds what the adapter settles, if there is one."""
+    if (settings := _spelled_out(settings)).adapter is None:
+        return settings
+    adapter = _open_adapter(settings.adapter)
+    if "model" not in settings.given:
+        settings = settings.layered(settings.origin("adapter"), {"model": adapter.base})
+    return with_adapter_shape(settings, adapter.settings)
+
+
+def resuming_adapter(settings: Settings, checkpoint: Checkpoint) -> Settings:
+    """The checkpoint holds all that is needed of the adapter, which may have moved or be gone."""
+    before = checkpoint.settings.adapter
+    if before and _same_path(settings.model, before) and not _names_adapter(before):
+        return settings.without("model")
+    now = (settings := _spelled_out(settings)).adapter
+    if now and (not before or (Path(before).exists() and not _same_path(now, before))):
+        raise InputError(
+            f"The adapter {now} would be ignored: {checkpoint.path} began from {before or checkpoint.settings.model}.",
+            "Leave it out to go on, or start a new run in another --output-dir.",
+        )
+    return settings
+
+
+def _find(settings: Settings, weights: bool, commit: str | None = None) -> ModelSource:
+    try:
+        source = find_model(
+            settings.model, weights and not settings.from_scratch, commit or settings.revision
+        )
+    except InputError as error:
+        if not settings.adapter:
+            raise
+        raise InputError(
+            f"The base model of {settings.adapter} cannot be opened. {error.cause}",
+            f"If it has moved, name it with {_BASE_FLAG}.",
+        ) from None
+    # That of a plan or a checkpoint lies idle once --model names a local copy.
+    check_revision(settings.revision if settings.origin("revision") < Origin.PLAN else None, source)
+    return source
+
+
+def resumed_source(settings: Settings, checkpoint: Checkpoint) -> ModelSource:
+    saved = checkpoint.settings
+    commit = checkpoint.state.revision if saved.model == settings.model else None
+    source = _find(settings, settings.method != "full", commit)
+    if saved.grow_vocab or saved.adapter:
+        source = source.grown(checkpoint.spec.vocab)
+    return replace(source, tokenizer_files=checkpoint.tokenizer_files()) if saved.adapter else source
+
+
+def _weights_at_hand(source: ModelSource, settings: Settings) -> Source | None:
+    with suppress(InputError):
+        return base_weights(source, settings)
+    return None
+
+
+def find_start(settings: Settings, weights: bool = False) -> Start:
+    """Of a new run, after `with_adapter`. Without `weights`, it fetches none and gives no sources."""
+    adapter = _open_adapter(settings.adapter) if settings.adapter else None
+    commit = adapter.commit_of(settings.model) if adapter and not settings.revision else None
+    source = _find(settings, weights, commit)
+    saved = SavedAdapter(RandomWeights(settings.seed, source.spec.init_std), {})
+    if adapter:
+        saved = adapter.weights(source)
+        source = replace(source, tokenizer_files=adapter.tokenizer_files(source))
+    source, chosen = source.grown(max(saved.tokens, default=0) + 1), Chosen()
+    chooses = settings.method != "full" and settings.train_tokens not in ((), (NO_TOKENS,))
+    random = settings.from_scratch or source.name == TINY
+    # A preset is planned as a bare shape, without the tokenizer that its run will have.
+    if (chooses or settings.grow_vocab) and (weights or source.folder or random):
+        tokenizer = tokenizer_for(source, settings)
+        if settings.grow_vocab:
+            source = source.grown(tokenizer_size(tokenizer))
+        if chooses:
+            base = None if random else _weights_at_hand(source, settings)
+            chosen = choose_tokens(settings.train_tokens, tokenizer, source, base)
+            chosen = replace(chosen, guessed=chosen.guessed and not random)
+    tokens = tuple(sorted({*saved.tokens, *source.new_tokens, *chosen.tokens.values()}))
+    start = Start(source, settings.restating(model=source.name).knowing(token_ids=tokens), chosen=chosen)
+    if not weights:
+        return start
+    base, fingerprint = base_weights(source, settings), adapter.notes.base_fingerprint if adapter else None
+    return replace(start, base=base, first=first_weights(source, base, saved), base_fingerprint=fingerprint)
