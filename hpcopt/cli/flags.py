@@ -8,7 +8,7 @@ import string
 from collections.abc import Collection, Iterable, Set
 from functools import cache
 from pathlib import Path
-from types import NoneType, UnionType
+from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from hpcopt.config.option import Origin
@@ -26,7 +26,7 @@ def _kinds() -> dict[str, Any]:
     """Each setting's type, without its None."""
     hints = get_type_hints(Settings)
     return {
-        name: next(t for t in get_args(hint) if t is not NoneType) if isinstance(hint, UnionType) else hint
+        name: next(t for t in get_args(hint) if t is not NoneType) if NoneType in get_args(hint) else hint
         for name, hint in hints.items()
     }
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, read_hardware, with_device
 from hpcopt.config.option import Origin
+from hpcopt.config.recipes import left_to_data
 from hpcopt.config.rules import check_settings, check_values
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.config.units import read_count, read_rate
@@ -22,6 +23,7 @@ from hpcopt.layout.job import Job
 from hpcopt.plan.answer import answer, compare_methods, run_totals
 from hpcopt.plan.command import command_line, with_absolute_paths, with_plan_file
 from hpcopt.plan.rates import GIVEN, calibrated, default_rates, network
+from hpcopt.plan.recipe_size import sized_to_data
 from hpcopt.plan.saves import quota_warning
 from hpcopt.plan.search import Question
 from hpcopt.plan.text import describe_plan
@@ -29,7 +31,7 @@ from hpcopt.store.bench_file import read_benchmark
 from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
-from hpcopt.store.start import Start, find_start, with_adapter
+from hpcopt.store.start import Start, find_start, for_new_run
 
 _PLACEHOLDER = "MODEL"
 
@@ -72,6 +74,24 @@ def _question(args: argparse.Namespace, settings: Settings, source: ModelSource)
     return Question(source.spec, settings, hardware, rates, settings.target_utilization)
 
 
+def _token_file(settings: Settings) -> Path | None:
+    is_one = len(settings.data) == 1 and Path(settings.data[0]).is_file() and is_hdf5(Path(settings.data[0]))
+    return Path(settings.data[0]) if is_one else None
+
+
+def _is_counted(settings: Settings) -> bool:
+    return bool(_token_file(settings)) and not settings.eval_data
+
+
+def _sized(question: Question) -> Question:
+    """With the recipe's batch, where the data can be counted without tokenising it."""
+    settings = question.settings
+    if not (left_to_data(settings) and _is_counted(settings)):
+        return question
+    sizes = sized_to_data(question.job(), Path(settings.data[0]))
+    return replace(question, settings=settings.layered(Origin.RECIPE, sizes))
+
+
 def _steps(job: Job, tokens: int | None) -> int | None:
     """Unknown where only tokenising the data would tell."""
     settings = job.settings
@@ -79,7 +99,7 @@ def _steps(job: Job, tokens: int | None) -> int | None:
         return min(
             -(-tokens // (settings.global_batch_size * settings.seq_len)), settings.max_steps or tokens
         )
-    if len(settings.data) == 1 and (path := Path(settings.data[0])).is_file() and is_hdf5(path):
+    if path := _token_file(settings):
         whole = settings.restating(val_split=0.0, eval_data=()) if settings.eval_data else settings
         with closing(open_corpus(whole, job.spec.vocab, path)) as corpus:
             return with_length(settings, len(corpus.train))[0].max_steps
@@ -104,8 +124,14 @@ def _lacking(source: ModelSource, settings: Settings) -> list[str]:
 
 
 def _assumed(start: Start, job: Job) -> list[str]:
-    note = "The weights are not here, so --train-tokens auto is counted as all of the template's markers."
-    return [note] if start.chosen.guessed and job.settings.token_rows else []
+    notes = {
+        "The weights are not here, so --train-tokens auto is counted as all of the template's markers.": (
+            start.chosen.guessed and job.settings.token_rows
+        ),
+        "The recipe makes the batch smaller if the data is small. Plan with a file from `hpcopt prepare` to "
+        "see by how much.": left_to_data(job.settings) and not _is_counted(job.settings),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _check_output(path: Path) -> None:
@@ -125,7 +151,7 @@ def _check_output(path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = with_adapter(with_plan_file(read_settings(args)))
+    settings = for_new_run(with_plan_file(read_settings(args)))
     if args.compare:
         settings = settings.layered(Origin.DEFAULT, {"method": "auto"})
     check_settings(settings)
@@ -135,6 +161,7 @@ def run(args: argparse.Namespace) -> int:
     start = _find_start(args, settings)
     source, settings = start.source, start.settings
     question = _question(args, settings, source)
+    question = question.opening("epochs") if tokens and "epochs" not in settings.given else _sized(question)
     job, figures = answer(question)
     figures |= {"estimate": args.parameters is not None} | run_totals(job, figures, _steps(job, tokens))
     if tokens and figures["fits"]:

@@ -12,7 +12,7 @@ from hpcopt.data.corpus import open_corpus
 from hpcopt.data.prepare import prepare
 from hpcopt.data.show import show_rows
 from hpcopt.errors import EXIT_DONE, InputError
-from hpcopt.store.start import find_start, tokenizer_for, with_adapter
+from hpcopt.store.start import find_start, for_new_run, tokenizer_for
 from hpcopt.system.console import progress_bar
 from hpcopt.system.paths import user_path
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = with_adapter(read_settings(args))
+    settings = for_new_run(read_settings(args))
     check_settings(settings)
     if not settings.data:
         raise InputError("There is nothing to prepare. Name the files with --data.")

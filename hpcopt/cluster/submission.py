@@ -25,7 +25,7 @@ from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
 from hpcopt.plan.command import flag_words
 from hpcopt.store.plan_file import StoredPlan, read_plan
 from hpcopt.store.run_folder import holds_run
-from hpcopt.store.start import find_start, tokenizer_for, with_adapter
+from hpcopt.store.start import find_start, for_new_run, tokenizer_for
 from hpcopt.system.paths import user_path
 
 _CPUS_BESIDE_A_GPU = 4
@@ -180,7 +180,7 @@ def _command(request: SlurmRequest, settings: Settings, plan_copy: Path | None) 
 
 def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str:
     """The job gets a copy of the plan, so that planning again does not change it while it waits."""
-    resolved = with_adapter(settings)
+    resolved = for_new_run(settings)
     _check_settings(resolved)
     plan_file = user_path(settings.plan) if settings.plan else None
     plan = read_plan(plan_file) if plan_file else None

@@ -16,15 +16,14 @@ def _names(*policies: Resume) -> set[str]:
 _SHAPING = _names(Resume.FIXED, Resume.BY_REPLICAS, Resume.LOWER)
 
 
-def _applying(settings: Settings, names: Set[str]) -> set[str]:
+def applying(settings: Settings, names: Set[str]) -> set[str]:
+    """Those that would not be ignored."""
     return {name for name in names if all(need.holds(settings) for need in OPTIONS[name].needs)}
 
 
 def planned_names(settings: Settings) -> set[str]:
     """What a plan rests on, whether or not the user gave it."""
-    return _applying(
-        settings, {name for name, option in OPTIONS.items() if option.planned or option.searched}
-    )
+    return applying(settings, {name for name, option in OPTIONS.items() if option.planned or option.searched})
 
 
 def with_plan(settings: Settings, plan: Settings) -> Settings:

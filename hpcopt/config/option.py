@@ -15,6 +15,8 @@ class Origin(IntEnum):
     PLAN = auto()
     """What the user gave when a plan file was made."""
     CHECKPOINT = auto()
+    """Or the adapter that a new run goes on with."""
+    RECIPE = auto()
     PLANNER = auto()
     """What a search chose, now or for a plan file."""
     DEFAULT = auto()

@@ -308,6 +308,9 @@ class StrategyConfig(_Group, group="strategy"):
 
 
 class RunConfig(_Group, group="run", resume=Resume.JOB):
+    recipe: Literal["finetune"] | None = option(
+        None, "built-in settings beneath your own; finetune is LoRA on all linear layers, sized to the data",
+        resume=Resume.FIXED)
     output_dir: str = option("runs", "the run folder", "DIR", default_text="a new folder under runs/", path=True)
     save_every: str = option(
         "30m", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "STEPS|TIME",

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from hpcopt.config.layers import planned_names, with_plan
+from hpcopt.config.option import Origin
+from hpcopt.config.recipes import left_to_data
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
@@ -38,9 +40,15 @@ def switches_in_use(settings: Settings) -> str:
     return " ".join(flag_words(settings, (n for n in names if getattr(settings, n) != OPTIONS[n].default)))
 
 
+def recipe_choices(settings: Settings) -> str:
+    return " ".join(
+        flag_words(settings, (name for name in OPTIONS if settings.origin(name) is Origin.RECIPE))
+    )
+
+
 def command_line(job: Job, hardware: Hardware) -> str:
     settings, nodes = job.settings, len(hardware.nodes)
-    names = (settings.given | planned_names(settings)) - {"plan"}
+    names = (settings.given | planned_names(settings)) - {"plan"} - left_to_data(settings)
     launcher = ["mpirun", "-n", str(hardware.ranks)] if hardware.ranks > 1 else []
     if nodes > 1:
         launcher = ["srun", f"--nodes={nodes}", f"--ntasks-per-node={hardware.ranks_per_node}"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from hpcopt.config.option import Origin
 from hpcopt.config.settings import ADAPTER_SETTINGS
 from hpcopt.plan.search import Question, anything_fits
 
@@ -13,7 +14,10 @@ _LEAST_RANK = {"lora": 64, "qlora": RANKS[-1]}
 
 
 def with_method(question: Question, method: str) -> Question:
-    return (question.opening(*ADAPTER_SETTINGS) if method == "full" else question).fixing(method=method)
+    if method == "full":
+        adapters_rate = ["learning_rate"] * (question.settings.origin("learning_rate") is Origin.RECIPE)
+        question = question.opening(*ADAPTER_SETTINGS, *adapters_rate)
+    return question.fixing(method=method)
 
 
 def _at_rank(question: Question, rank: int) -> Question:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hpcopt.config.layers import with_adapter_shape
 from hpcopt.config.option import Origin
+from hpcopt.config.recipes import with_recipe
 from hpcopt.config.settings import NO_TOKENS, TINY, Settings
 from hpcopt.data.tokenizer import Tokenizer, load_tokenizer, with_template
 from hpcopt.engine.state import Source
@@ -62,7 +63,7 @@ class Start:
             texts = {token: text for text, token in self.chosen.tokens.items()}
             shown = " ".join(texts.get(token, f"id:{token}") for token in rows[:_TOKENS_SHOWN])
             more = " ..." * (len(rows) > _TOKENS_SHOWN)
-            yield f"the rows of {counted(len(rows), 'token')} are trained: {shown}{more}"
+            yield f"it also trains the rows of {counted(len(rows), 'token')}: {shown}{more}"
         elif AUTO in settings.train_tokens and settings.method != "full":
             yield "--train-tokens auto found no marker that the model has not learnt"
 
@@ -112,14 +113,14 @@ def _spelled_out(settings: Settings) -> Settings:
     return settings.restating(adapter=str(user_path(settings.adapter).absolute()))
 
 
-def with_adapter(settings: Settings) -> Settings:
-    """For a new run: adds what the adapter settles, if there is one."""
+def for_new_run(settings: Settings) -> Settings:
+    """Adds what an adapter settles, and beneath that the recipe."""
     if (settings := _spelled_out(settings)).adapter is None:
-        return settings
+        return with_recipe(settings)
     adapter = _open_adapter(settings.adapter)
     if "model" not in settings.given:
         settings = settings.layered(settings.origin("adapter"), {"model": adapter.base})
-    return with_adapter_shape(settings, adapter.settings)
+    return with_recipe(with_adapter_shape(settings, adapter.settings))
 
 
 def resuming_adapter(settings: Settings, checkpoint: Checkpoint) -> Settings:
@@ -169,7 +170,7 @@ def _weights_at_hand(source: ModelSource, settings: Settings) -> Source | None:
 
 
 def find_start(settings: Settings, weights: bool = False) -> Start:
-    """Of a new run, after `with_adapter`. Without `weights`, it fetches none and gives no sources."""
+    """Of a new run, after `for_new_run`. Without `weights`, it fetches none and gives no sources."""
     adapter = _open_adapter(settings.adapter) if settings.adapter else None
     commit = adapter.commit_of(settings.model) if adapter and not settings.revision else None
     source = _find(settings, weights, commit)

@@ -140,16 +140,8 @@ def return_freed_memory() -> None:
 
 
 def plan_run(
-    spec: ModelSpec,
-    settings: Settings,
-    backend: Backend,
-    world: Group,
-    node: Group,
-    warn: Callable[[str], None],
-) -> tuple[Job, Figures]:
-    """Collective. One rank decides, so that all agree."""
+    spec: ModelSpec, settings: Settings, backend: Backend, world: Group, node: Group
+) -> tuple[Job, Figures, list[str]]:
+    """Collective. One rank decides, so that all agree. Returns warnings too."""
     reports = [report for report in world.allgather(_report(settings, backend, node)) if report]
-    job, figures, warnings = world.once(lambda: choose(spec, settings, *hardware_of(reports)))
-    for warning in warnings:
-        warn(warning)
-    return job, figures
+    return world.once(lambda: choose(spec, settings, *hardware_of(reports)))

@@ -8,6 +8,7 @@ from pathlib import Path
 from hpcopt.backend.base import Backend
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
+from hpcopt.config.option import Origin
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import TINY, Settings
 from hpcopt.data.corpus import Corpus, open_corpus
@@ -21,8 +22,9 @@ from hpcopt.errors import InputError
 from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.job import Job, Part
 from hpcopt.layout.spans import Span
-from hpcopt.plan.command import switches_in_use, with_absolute_paths
+from hpcopt.plan.command import recipe_choices, switches_in_use, with_absolute_paths
 from hpcopt.plan.figures import Figures
+from hpcopt.plan.recipe_size import sized_to_data, with_evaluations
 from hpcopt.plan.text import describe_fit
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import Checkpoint, RunState
@@ -34,10 +36,10 @@ from hpcopt.store.run_folder import EVAL_TOKENS, PLAN, TOKENS, RunFolder, holds_
 from hpcopt.store.start import (
     Start,
     find_start,
+    for_new_run,
     resumed_source,
     resuming_adapter,
     tokenizer_for,
-    with_adapter,
 )
 from hpcopt.store.token_choice import markers_left_frozen
 from hpcopt.strategy.advice import describe_strategy
@@ -47,6 +49,9 @@ from hpcopt.system.watchdog import Watchdog
 from hpcopt.training import resume
 from hpcopt.training.planning import plan_run, return_freed_memory, take_plan
 from hpcopt.training.warnings import setup_warnings, token_warnings
+
+_TokenFiles = tuple[Path, Path | None]
+"""For training, and perhaps held out."""
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,6 @@ class _Setup:
     def __init__(self, world: Group, display: Display, stack: ExitStack) -> None:
         self._world, self._display, self._stack = world, display, stack
         self._checkpoint: Checkpoint | None = None
-        self._token_warnings: list[str] = []
 
     def open(self, settings: Settings) -> Session:
         world, stack = self._world, self._stack
@@ -136,11 +140,24 @@ class _Setup:
         start = world.once(lambda: self._find_start(settings))
         source = start.source
         backend, settings, reason = open_device(start.settings, world, node)
-        job, figures = plan_run(source.spec, settings, backend, world, node, self._display.warn)
+        # A run that cannot fit is refused before its data is tokenised, which a recipe's batch then depends on.
+        job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
+        files, tokenizer_files, unlearnt = self._tokenise(job.settings, start, path)
+        if (
+            settings.recipe
+            and not self._checkpoint
+            and (sizes := world.once(lambda: sized_to_data(job, *files)))
+        ):
+            settings = settings.layered(Origin.RECIPE, sizes)
+            job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
         ranks = Ranks.arrange(world, node, job.grid, job.settings.group_size)
-        corpus, tokenizer_files = self._open_data(job.settings, start, path)
+        corpus = self._open_corpus(job, files)
+        with world.agreed():
+            warnings += token_warnings(unlearnt, corpus.train)
         job, sequences = self._with_length(job, corpus)
         self._describe(job, start, corpus, backend, reason, figures)
+        for warning in warnings:
+            self._display.warn(warning)
         engine = self._build(Part(job, ranks.position), ranks, node, backend)
         fingerprint = self._load(engine, start)
         return_freed_memory()
@@ -177,7 +194,7 @@ class _Setup:
             asked = resuming_adapter(settings, checkpoint) if checkpoint else settings
             asked = _tiny_from_scratch(asked) if "model" in asked.given else asked
             resolved = resume.with_earlier_jobs(asked, path, checkpoint, world.size, warn)
-            resolved = _tiny_from_scratch(resolved if checkpoint else with_adapter(resolved))
+            resolved = _tiny_from_scratch(resolved if checkpoint else for_new_run(resolved))
             check_settings(resolved)
             return resolved
 
@@ -192,10 +209,13 @@ class _Setup:
         base = None if settings.method == "full" else base_weights(source, settings)
         return Start(source, settings.restating(model=source.name), base)
 
-    def _open_data(self, settings: Settings, start: Start, path: Path) -> tuple[Corpus, dict[str, str]]:
+    def _tokenise(
+        self, settings: Settings, start: Start, path: Path
+    ) -> tuple[_TokenFiles, dict[str, str], dict[str, int]]:
+        """Rank 0 also gets the tokenizer's files to keep, and the markers that the model will not learn."""
         source, kept, unlearnt = start.source, dict[str, str](), dict[str, int]()
 
-        def tokenise() -> tuple[Path, Path | None]:
+        def tokenise() -> _TokenFiles:
             tokenizer = tokenizer_for(source, settings)
             with progress_bar("Tokenising") as progress:
                 tokens = prepare(settings, tokenizer, path / TOKENS, progress)
@@ -209,13 +229,14 @@ class _Setup:
                 unlearnt.update(markers_left_frozen(tokenizer, source, start.base, settings))
             return tokens, held_out
 
-        files = self._world.once(tokenise)
+        return self._world.once(tokenise), kept, unlearnt
+
+    def _open_corpus(self, job: Job, files: _TokenFiles) -> Corpus:
         with self._world.agreed():
-            corpus = self._stack.enter_context(closing(open_corpus(settings, source.spec.vocab, *files)))
+            corpus = self._stack.enter_context(closing(open_corpus(job.settings, job.spec.vocab, *files)))
             if self._checkpoint:
                 resume.check_same_data(corpus, self._checkpoint)
-            self._token_warnings = token_warnings(unlearnt, corpus.train)
-        return corpus, kept
+        return corpus
 
     def _with_length(self, job: Job, corpus: Corpus) -> tuple[Job, int]:
         resumed = self._checkpoint.state if self._checkpoint else None
@@ -229,7 +250,7 @@ class _Setup:
             saved = self._checkpoint
             if saved and saved.state.step == settings.max_steps:
                 resume.check_may_end(saved)
-        return replace(job, settings=with_absolute_paths(settings)), sequences
+        return replace(job, settings=with_absolute_paths(with_evaluations(settings))), sequences
 
     def _describe(
         self, job: Job, start: Start, corpus: Corpus, backend: Backend, reason: str, figures: Figures
@@ -258,10 +279,11 @@ class _Setup:
             f"Steps: {s.max_steps:,} of {s.global_batch_size} x {s.seq_len:,} tokens (micro-batch "
             f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
         )
+        if chosen := recipe_choices(s):
+            say(f"Recipe {s.recipe}: {chosen}")
         for text in (
             *strategy_of(s).warnings(s, job.members),
             *setup_warnings(job, source.name, len(corpus.held_out)),
-            *self._token_warnings,
         ):
             self._display.warn(text)
 

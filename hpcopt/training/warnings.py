@@ -7,11 +7,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from hpcopt.config.settings import TINY, flag
+from hpcopt.config.settings import TINY, Settings, flag
 from hpcopt.data.corpus import TokenSequences
+from hpcopt.layout.buffers import counted
 from hpcopt.layout.job import Job
 
 _SEQUENCES_SEARCHED = 64
+_FEW_UPDATES = 20
 
 
 def token_warnings(unlearnt: Mapping[str, int], data: TokenSequences) -> list[str]:
@@ -28,6 +30,14 @@ def token_warnings(unlearnt: Mapping[str, int], data: TokenSequences) -> list[st
     return []
 
 
+def _few_updates(s: Settings) -> str:
+    """The recipe is for a model that has learnt something already."""
+    remedy = "Raise --epochs" + ", or lower --global-batch-size" * (s.global_batch_size > 1)
+    if s.recipe is None and not s.from_scratch:
+        remedy = f"--recipe finetune sizes the run to its data. Or {remedy[0].lower()}{remedy[1:]}"
+    return f"This run makes only {counted(s.max_steps or 0, 'update')}, and will learn little. {remedy}."
+
+
 def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:
     s, grid, real = job.settings, job.grid, model != TINY
     idle = {
@@ -41,6 +51,7 @@ def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:
         ),
     }
     others = {
+        _few_updates(s): "max_steps" not in s.given and 0 < (s.max_steps or 0) < _FEW_UPDATES,
         "--sync-group puts all replicas into one group, which has nobody to exchange with. Use --strategy sync.": (
             s.group_size == grid.dp > 1
         ),

@@ -132,6 +132,19 @@ def test_a_resume_uses_the_commit_that_the_run_began_with(hub, tmp_path):
 
 
 @pytest.mark.long
+def test_a_revision_is_trained_on_in_place_of_the_newest(hub, tmp_path):
+    hub.commits[OLD] = {"config.json": json.dumps(small_config(num_hidden_layers=1))}
+    hub.commits[NEW] = {"config.json": json.dumps(small_config())}
+    words = f"-m hpcopt plan --model {NAME} --from-scratch --device cpu --json --revision {OLD}".split()
+    figures = json.loads(hub.python(*words).stdout)
+    assert figures["stages"][0]["layers"] == [0, 1] and f"--revision {OLD}" in figures["command"]
+    words = [*figures["command"].split()[1:], "--max-steps", "1", "--output-dir", tmp_path / "run"]
+    words += ["--data", write_rows(tmp_path / "rows.jsonl", counting_rows())]
+    done = hub.python("-m", "hpcopt", *words, offline=True)
+    assert done.returncode == 0 and f"is commit {OLD}" in done.stdout, done.stderr
+
+
+@pytest.mark.long
 def test_an_offline_node_is_told_what_may_be_missing(hub):
     hub.cache(BARE)
     assert hub.find(offline=True) == [OLD, None]

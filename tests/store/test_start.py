@@ -23,7 +23,7 @@ TEMPLATE = (
     "{% for m in messages %}<start> {{ m.role }} {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}<start> assistant {% endif %}"
 )
-FLAGS = "--seq-len 24 --device cpu --threads 1 --max-steps 2".split()
+FLAGS = ["--seq-len", "24", "--device", "cpu", "--threads", "1", "--max-steps", "2"]
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +174,7 @@ def test_a_marker_that_was_never_learnt_is_warned_of_or_trained(shared, cluster,
     save_file(weights, model / "model.safetensors")
     assert "never learnt <end>," in printed("frozen")
     assert "never learnt" not in printed("none", "--train-tokens", "none")
-    assert "1 token are trained: <end>" in printed("auto", "--train-tokens", "auto")
+    assert "rows of 1 token: <end>" in printed("auto", "--train-tokens", "auto")
     assert Run(tmp_path / "auto").tensors("model")[HEAD + TOKEN_ROWS].shape == (1, 40)
 
 

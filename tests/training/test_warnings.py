@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from hpcopt.config.settings import Settings
-from hpcopt.engine.sizing import make_job
+from hpcopt.engine.sizing import make_job, with_length
 from hpcopt.store.hf.source import find_model
 from hpcopt.training.warnings import setup_warnings
 
@@ -31,3 +33,19 @@ def test_a_flag_that_will_not_do_what_was_meant_gets_one_warning(values, named):
 
 def test_flags_that_work_get_none():
     assert warnings(6, tp=3, zero=True, sequence_parallel=True, recompute=4, stop_after=2) == []
+
+
+@pytest.mark.parametrize(
+    ("values", "sequences", "remedy"),
+    [
+        ({}, 19 * 16, "--recipe finetune"),
+        ({}, 19 * 16 + 1, None),
+        ({"max_steps": 2}, 20, None),
+        ({"recipe": "finetune"}, 20, "little. Raise --epochs"),
+        ({"from_scratch": True}, 20, "little. Raise --epochs"),
+    ],
+)
+def test_a_run_of_few_updates_that_nobody_asked_for(values, sequences, remedy):
+    job = make_job(find_model("smollm2-135m").spec, Settings.of(device="cpu", data=("a.txt",), **values), 1)
+    job = replace(job, settings=with_length(job.settings, sequences)[0])
+    assert [remedy in text for text in setup_warnings(job, "smollm2-135m", 0)] == [True] * bool(remedy)

@@ -1,0 +1,62 @@
+"""Built-in run files, which lie beneath the user's own settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hpcopt.config.layers import applying
+from hpcopt.config.option import Origin
+from hpcopt.config.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    values: Mapping[str, Any]
+    """Alpha keeps its ratio to the rank, and the rate is for adapters under AdamW."""
+    updates: int
+    """The batch shrinks until the run has so many."""
+    packed_batch: int
+    """Where even this batch gives too few, fewer rows are packed into a sequence."""
+    evaluations: int
+
+
+RECIPES = {
+    "finetune": Recipe(
+        {
+            "method": "lora",
+            "lora_targets": "all-linear",
+            "lora_rank": 16,
+            "lora_alpha": 32.0,
+            "learning_rate": 5e-4,
+            "epochs": 3.0,
+            "keep_best": True,
+            "train_tokens": ("auto",),
+        },
+        updates=50,
+        packed_batch=2,
+        evaluations=10,
+    ),
+}
+
+
+def with_recipe(settings: Settings) -> Settings:
+    """For a new run. Adds those values that suit what the user chose; `plan/recipe_size.py` adds the rest."""
+    if settings.recipe is None:
+        return settings
+    values = dict(RECIPES[settings.recipe].values)
+    whole = settings.layered(Origin.RECIPE, values)
+    values["lora_alpha"] *= whole.lora_rank / values["lora_rank"]
+    unsuited = {
+        "learning_rate": whole.method == "full" or whole.optimizer != "adamw",
+        "epochs": whole.max_steps is not None or not whole.data,
+        "keep_best": not (whole.val_split or whole.eval_data),
+    }
+    suited = applying(whole, {name for name in values if not unsuited.get(name)})
+    return settings.layered(Origin.RECIPE, {name: values[name] for name in values if name in suited})
+
+
+def left_to_data(settings: Settings) -> set[str]:
+    """What the recipe may still lower, once the data is tokenised."""
+    if settings.recipe is None or "global_batch_size" in settings.given or settings.epochs is None:
+        return set()
+    return {"seq_len", "global_batch_size"} - settings.given
