@@ -88,6 +88,15 @@ def test_a_checkpoint_of_version_2_with_a_replica_ahead(project):
     assert_holds([line["loss"] for line in project.metrics()], facts["losses"], ROUNDING["fp32"])
 
 
+def test_a_checkpoint_of_version_3_with_token_rows(project):
+    facts = json.loads((HERE / "version-3" / "facts.json").read_text())
+    shutil.copy(HERE / "version-3" / "checkpoint.h5", project.folder)
+    assert_holds(project.json("inspect checkpoint.h5"), facts["inspect"])
+    paths = "--model base --data rows.jsonl --eval-data held-out.jsonl --output-dir run"
+    project.run(f"train --resume checkpoint.h5 {paths}")
+    assert_holds([line["loss"] for line in project.metrics()], facts["losses"], ROUNDING["fp32"])
+
+
 def test_a_base_with_one_nan_is_named_each_time(project):
     [path] = (project.folder / "base").glob("*.safetensors")
     tensors, name = load_file(path), "model.layers.0.mlp.up_proj.weight"
