@@ -49,7 +49,6 @@ def with_recipe(settings: Settings) -> Settings:
     unsuited = {
         "learning_rate": whole.method == "full" or whole.optimizer != "adamw",
         "epochs": whole.max_steps is not None or not whole.data,
-        "keep_best": not (whole.val_split or whole.eval_data),
     }
     suited = applying(whole, {name for name in values if not unsuited.get(name)})
     return settings.layered(Origin.RECIPE, {name: values[name] for name in values if name in suited})

@@ -46,10 +46,12 @@ def sized_to_data(usual: Job, tokens: Path, eval_tokens: Path | None = None) -> 
     return {name: size for name, size in sizes.items() if size != getattr(settings, name)}
 
 
-def with_evaluations(settings: Settings) -> Settings:
+def with_evaluations(settings: Settings, held_out: bool) -> Settings:
     """Once the number of steps is settled."""
     if settings.recipe is None or settings.max_steps is None:
         return settings
+    if not held_out:
+        return settings.without("keep_best") if settings.origin("keep_best") is Origin.RECIPE else settings
     every = max(1, round(settings.max_steps / RECIPES[settings.recipe].evaluations))
     return settings.layered(Origin.RECIPE, {"eval_every": every})
 

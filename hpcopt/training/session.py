@@ -250,7 +250,8 @@ class _Setup:
             saved = self._checkpoint
             if saved and saved.state.step == settings.max_steps:
                 resume.check_may_end(saved)
-        return replace(job, settings=with_absolute_paths(with_evaluations(settings))), sequences
+        settings = with_evaluations(settings, held_out=len(corpus.held_out) > 0)
+        return replace(job, settings=with_absolute_paths(settings)), sequences
 
     def _describe(
         self, job: Job, start: Start, corpus: Corpus, backend: Backend, reason: str, figures: Figures

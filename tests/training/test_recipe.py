@@ -34,7 +34,6 @@ def settled(run, *names):
         ({"optimizer": "sgd"}, {"learning_rate": 0.01}),
         ({"max_steps": 900}, {"epochs": None}),
         ({"save_every": "0"}, {"keep_best": False}),
-        ({"val_split": 0.0}, {"keep_best": False}),
     ],
     ids=str,
 )
@@ -66,12 +65,14 @@ def test_the_recipe_gives_way_to_the_user(flags, expected):
 def test_the_batch_is_the_largest_that_gives_enough_updates(train, count, length, ranks, values, expected):
     run = train(ranks, **OPEN | ONE_STEP | {"data": rows(train, count, length), "epochs": 3.0} | values)
     assert settled(run, "seq_len", "global_batch_size", "max_steps") == expected
+    assert settled(run, "keep_best") == (False,), "nothing is held out"
 
 
 @pytest.mark.long
 def test_a_run_evaluates_often_and_resumes_with_or_without_the_flag(train, cluster):
     values = OPEN | {"recipe": "finetune", "model": train.model(num_hidden_layers=1)}
     whole, run = train(**values), train(**values, stop_after=3)
+    assert settled(whole, "keep_best") == (True,)
     evaluations = sum("eval_loss" in line for line in whole.metrics)
     assert len(whole.metrics) >= RECIPE.updates and abs(evaluations - RECIPE.evaluations) <= 2
     train(**values, output_dir=run.folder, resume="auto", stop_after=5)
