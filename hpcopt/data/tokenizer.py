@@ -172,6 +172,10 @@ class Tokenizer:
             written += self.template.text([*self.template.opening, {"role": "assistant", "content": "."}])
         return {text: n for text, n in self._added_tokens.items() if text in written or n == self.end_token}
 
+    def keep_date(self, date: str | None) -> None:
+        """A run's data must give the same tokens on any later day."""
+        self.date = datetime.fromisoformat(date) if date else self.date
+
     @property
     def reads_date(self) -> bool:
         return any("strftime_now" in source for source in self._templates.values())

@@ -51,6 +51,7 @@ def data_settings(model: TrainedModel, asked: Settings) -> Settings:
 def _tokenise(model: TrainedModel, settings: Settings, folder: Path) -> list[Path]:
     """The run's own token files serve where they still lie beside its checkpoints."""
     tokenizer, own = model.tokenizer(settings.chat_template), not settings.given & _TOKENISING
+    tokenizer.keep_date(model.checkpoint.state.date if model.checkpoint else None)
     names = [TOKENS] if own or not settings.eval_data else []
     names += [EVAL_TOKENS] if settings.eval_data else []
     run = model.checkpoint.path.absolute().parent.parent if model.checkpoint and own else folder

@@ -52,6 +52,8 @@ class RunState:
     """The results of the shares of later steps that faster replicas had done when the run stopped."""
     fallback: tuple[int, float] | None = None
     """The step of the checkpoint to go back to if the run diverges, and its excess loss."""
+    date: str | None = None
+    """What the chat template took for now when the data was tokenised."""
 
 
 def checkpoint_path(run: Path, step: int) -> Path:

@@ -192,5 +192,6 @@ def check_same_data(corpus: Corpus, checkpoint: Checkpoint) -> None:
     if corpus.fingerprint != checkpoint.state.data_fingerprint:
         raise InputError(
             describe_change(checkpoint.state.data_sources, corpus.sources, checkpoint.path),
-            "Put the data and its tokenizer back as they were, or export the run and start a new one from it.",
+            "Put the data and its tokenizer back as they were, give the run's own tokens.h5 to --data, or export "
+            "the run and start a new one from it.",
         )

@@ -98,6 +98,7 @@ class Saver:
             revision=session.source.revision,
             ahead=ahead,
             fallback=fallback,
+            date=session.corpus.date,
         )
         session.in_folder(RunFolder.prepare_checkpoint)
         snapshot.save(engine, path, state, session.tokenizer_files)

@@ -217,6 +217,7 @@ class _Setup:
 
         def tokenise() -> _TokenFiles:
             tokenizer = tokenizer_for(source, settings)
+            tokenizer.keep_date(self._checkpoint.state.date if self._checkpoint else None)
             with progress_bar("Tokenising") as progress:
                 tokens = prepare(settings, tokenizer, path / TOKENS, progress)
                 held_out = (

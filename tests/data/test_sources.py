@@ -1,0 +1,84 @@
+"""Which files are trained: test splits and held-out files are not, and other binary formats are named."""
+
+import io
+import json
+import pickle
+import tarfile
+from contextlib import closing
+
+import pyarrow as pa
+import pytest
+
+from hpcopt.config.settings import Settings
+from hpcopt.data.prepare import prepare
+from hpcopt.data.token_file import TokenFile
+from hpcopt.errors import InputError
+from tests.data.helpers import BYTES, jsonl, rows_of, stored_rows
+from tests.data.test_spellings import FORMATS
+
+
+def trained(folder, data, eval_data=()):
+    settings = Settings.of(data=(str(folder / data),), eval_data=tuple(str(folder / n) for n in eval_data))
+    path = prepare(settings, BYTES, folder / "tokens.h5")
+    with closing(TokenFile(path)) as file:
+        return [BYTES.decode(ids[:-1]) for ids, _ in stored_rows(path)], "\n".join(file.contents.notes)
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(jsonl([{"text": name}]))
+
+
+@pytest.mark.parametrize(
+    "names", [("d/train.jsonl", "d/test.jsonl"), ("d/a_train-01.jsonl", "d/a_dev-00.jsonl"),
+              ("d/train/0.jsonl", "d/validation/0.jsonl"), ("d/notes.jsonl", "d/test.jsonl")]
+)  # fmt: skip
+def test_a_folders_test_split_is_left_out_with_a_warning(tmp_path, names):
+    write(tmp_path, *names)
+    texts, notes = trained(tmp_path, "d")
+    assert texts == [names[0]] and notes.startswith("Warning") and names[1] in notes
+
+
+def test_a_name_that_only_holds_such_a_word_is_trained(tmp_path):
+    write(tmp_path, "d/blood-test.jsonl", "d/latest.jsonl")
+    assert trained(tmp_path, "d") == (["d/blood-test.jsonl", "d/latest.jsonl"], "")
+
+
+def test_a_file_that_is_held_out_is_not_trained(tmp_path):
+    write(tmp_path, "a.jsonl", "b.jsonl")
+    texts, notes = trained(tmp_path, "*.jsonl", ["b.jsonl"])
+    assert texts == ["a.jsonl"] and "Warning: files left out of training because --eval-data" in notes
+
+
+def test_a_folder_of_save_to_disk_gives_its_training_rows_once(tmp_path):
+    for split in ("train", "test"):
+        (folder := tmp_path / "d" / split).mkdir(parents=True)
+        for name in ("data-00000-of-00001.arrow", "cache-1f2e.arrow"):
+            (folder / name).write_bytes(FORMATS["a.arrow"]([{"text": split}]))
+        for name in ("state.json", "dataset_info.json", "../dataset_dict.json"):
+            (folder / name).write_text(json.dumps({"_split": split}))
+    assert trained(tmp_path, "d")[0] == ["train"]
+
+
+def tar():
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.jsonl"))
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (pickle.dumps([{"text": "a"}], 4), "a pickle"),
+        (tar(), "a tar archive"),
+        (bytes(range(1, 9)) * 40, "a binary format"),
+        (pa.compress(b'{"text": "abc"}\n' * 999, "zstd", asbytes=True)[:-9], "cannot be read"),
+        (FORMATS["a.feather"]([{"text": "a"}])[:-20], "Arrow"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_binary_file_that_cannot_be_read_is_named_as_such(content, said):
+    with pytest.raises(InputError, match=said):
+        rows_of(content, "data.bin")
