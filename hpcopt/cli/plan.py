@@ -97,7 +97,8 @@ def _steps(job: Job, tokens: int | None) -> int | None:
     settings = job.settings
     if tokens:
         return min(
-            -(-tokens // (settings.global_batch_size * settings.seq_len)), settings.max_steps or tokens
+            -(-tokens // (settings.global_batch_size * settings.sequence_tokens)),
+            settings.max_steps or tokens,
         )
     if path := _token_file(settings):
         whole = settings.restating(val_split=0.0, eval_data=()) if settings.eval_data else settings

@@ -12,7 +12,7 @@ from hpcopt.config.settings import Settings
 @dataclass(frozen=True)
 class Recipe:
     values: Mapping[str, Any]
-    """Alpha keeps its ratio to the rank, and the rate is for adapters under AdamW."""
+    """Alpha keeps its ratio to the rank, and the rate is for adapters under AdamW and SFT."""
     updates: int
     """The batch shrinks until the run has so many."""
     packed_batch: int
@@ -47,7 +47,7 @@ def with_recipe(settings: Settings) -> Settings:
     whole = settings.layered(Origin.RECIPE, values)
     values["lora_alpha"] *= whole.lora_rank / values["lora_rank"]
     unsuited = {
-        "learning_rate": whole.method == "full" or whole.optimizer != "adamw",
+        "learning_rate": whole.method == "full" or whole.optimizer != "adamw" or whole.in_pairs,
         "epochs": whole.max_steps is not None or not whole.data,
     }
     suited = applying(whole, {name for name in values if not unsuited.get(name)})

@@ -62,12 +62,16 @@ def _known(fact: int | None) -> int:
 def _micro_batch(s: "Settings") -> int:
     sequences = -(-s.global_batch_size // s.replicas)
     # A pipeline idles unless it has several micro-batches for each stage.
-    return max(1, min({"cpu": 2048, "cuda": 8192}[s.device] // s.seq_len, sequences // (2 * s.pp - 1)))
+    return max(
+        1, min({"cpu": 2048, "cuda": 8192}[s.device] // s.sequence_tokens, sequences // (2 * s.pp - 1))
+    )
 
 
 def _learning_rate(s: "Settings") -> float:
     full = 3e-4 if s.from_scratch else 2e-5
     rate = 3e-3 if s.model == TINY else full if s.method == "full" else 2e-4
+    if s.in_pairs and s.model != TINY:
+        rate = 1e-6 if s.method == "full" else 1e-5
     return rate * 50 if s.optimizer == "sgd" else rate
 
 
@@ -146,7 +150,18 @@ class DataConfig(_Group, group="data"):
     completion_column: str | None = option(None, "the column that holds answers", "NAME")
     chat_template: str | None = option(
         None, "a Jinja file, a model whose template to use, or none", "FILE|MODEL", resume=Resume.MOVE, path=True)
+    objective: Literal["sft", "dpo"] = option(
+        "sft", "sft learns the targets; dpo learns to prefer chosen answers to rejected ones", planned=True)
     seed: int  # Declared with the steps.
+
+    @property
+    def in_pairs(self) -> bool:
+        return self.objective == "dpo"
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The most that one entry of a batch holds: a pair is two rows of up to --seq-len."""
+        return self.seq_len * (2 if self.in_pairs else 1)
 
 
 class StepsConfig(_Group, group="steps"):
@@ -157,7 +172,7 @@ class StepsConfig(_Group, group="steps"):
         None, "length of the run in passes over the data; with --max-steps the shorter counts", "X",
         bounds="(0, 1000000]", resume=Resume.LENGTH)
     global_batch_size: int = option(
-        lambda s: max(16, s.replicas), "sequences a step, over all replicas", "N", bounds=BATCH,
+        lambda s: max(16, s.replicas), "sequences a step, over all replicas; under dpo, pairs", "N", bounds=BATCH,
         default_text="16, or one for each replica if that is more", planned=True)
     micro_batch_size: int = option(
         _micro_batch, "sequences that a replica holds at once", "N", bounds=BATCH,
@@ -169,7 +184,11 @@ class OptimizerConfig(_Group, group="optimizer"):
     optimizer: Literal["adamw", "sgd"] = option("adamw", "the local optimizer")
     learning_rate: float = option(
         _learning_rate, "the peak rate", "X", bounds=NOT_NEGATIVE, resume=Resume.LOWER,
-        default_text="AdamW: 2e-5, adapters 2e-4, from scratch 3e-4, tiny 3e-3; SGD: 50 times that")
+        default_text="AdamW: 2e-5, adapters 2e-4, from scratch 3e-4, tiny 3e-3, dpo 1e-6 or with adapters 1e-5; "
+        "SGD: 50 times that")
+    dpo_beta: float = option(
+        0.1, "how closely DPO holds the model to where it began", "X", bounds=POSITIVE,
+        needs=_only_with("objective", "dpo"))
     lr_schedule: Literal["cosine", "linear", "constant"] = option(
         "cosine", "how the rate falls to zero after the warm-up")
     warmup_steps: int = option(

@@ -29,6 +29,10 @@ class Cells:
         self.place, self.columns, self.all_text = place, columns, all_text
         self.values = {role: values[name] for role, name in columns.items()}
 
+    def replacing(self, role: str, other: str) -> "Cells":
+        values = {name: self.values[role] for role, name in self.columns.items()}
+        return Cells(self.place, values, self.columns | {role: self.columns[other]}, self.all_text)
+
     def has(self, role: str) -> bool:
         return is_filled(self.values.get(role))
 

@@ -20,6 +20,8 @@ class Schema:
     kind: str
     required: Spellings
     optional: Spellings = field(default_factory=dict)
+    preferred: str | None = None
+    """Under DPO, the role in which the rejected answer takes the place of the chosen one."""
 
 
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask")
@@ -46,6 +48,21 @@ SCHEMAS = (
 )
 
 
+def _for_dpo(schema: Schema, role: str, rejected: str = "rejected") -> Schema:
+    return replace(schema, required=schema.required | {"rejected": (rejected,)}, preferred=role)
+
+
+PAIR_SCHEMAS = (
+    _for_dpo(
+        Schema("answer_ids", {"answer": ("chosen_ids",), "ids": ("prompt_ids",)}), "answer", "rejected_ids"
+    ),
+    _for_dpo(SCHEMAS[-3], "answer"),
+    _for_dpo(SCHEMAS[-2], "answer"),
+    _for_dpo(Schema("chat", SCHEMAS[1].required | {"chosen": ("chosen",)}, _OF_CHATS), "chosen"),
+    _for_dpo(Schema("whole", {"messages": ("chosen",)}, _OF_CHATS), "messages"),
+)
+
+
 @dataclass(frozen=True)
 class Match:
     schema: Schema
@@ -61,7 +78,10 @@ class Columns:
         self.chosen = _chosen_schema(settings)
         self.held_out = held_out or prompts_alone
         self.ignored = Ignored("column")
-        self._schemas: tuple[Schema, ...] = (self.chosen,) if self.chosen else SCHEMAS
+        self.in_pairs = settings.in_pairs
+        self._schemas: tuple[Schema, ...] = PAIR_SCHEMAS if self.in_pairs else SCHEMAS
+        if self.chosen:
+            self._schemas = (self.chosen,)
         if prompts_alone:
             self._schemas += tuple(
                 replace(schema, required={"prompt": schema.required["prompt"]})
@@ -91,6 +111,11 @@ class Columns:
         if self.chosen:
             wanted = " and ".join(repr(names[0]) for names in self.chosen.required.values())
             return place.error(f"the flags ask for {wanted}, but the columns are {found}. Name those.")
+        if self.in_pairs:
+            return place.error(
+                f"--objective dpo needs a pair, but the columns are {found}. Give prompt, chosen and rejected, "
+                "or prompt_ids, chosen_ids and rejected_ids."
+            )
         return place.error(
             f"no known kind of row has these columns: {found}. Name them with --text-column, or with "
             "--prompt-column and --completion-column. Known without flags: text; prompt and completion; "
@@ -102,18 +127,21 @@ def _chosen_schema(settings: DataConfig) -> Schema | None:
     text, prompt, answer = settings.text_column, settings.prompt_column, settings.completion_column
     if text and (prompt or answer):
         raise InputError("--text-column excludes --prompt-column and --completion-column. Give one kind.")
+    if text and settings.in_pairs:
+        raise InputError("--objective dpo trains no plain text.", "Drop --text-column.")
     if text:
         return Schema("text", {"text": (text,)})
     if not (prompt or answer):
         return None
-    prompt, answer = prompt or "prompt", answer or "completion"
+    prompt, answer = prompt or "prompt", answer or ("chosen" if settings.in_pairs else "completion")
     if prompt == answer:
         raise InputError(f"Prompts and answers are both in the column {prompt!r}. Name two columns.")
     named = {plain_name(prompt), plain_name(answer)}
     others = {
         role: tuple(n for n in names if plain_name(n) not in named) for role, names in _OF_CHATS.items()
     }
-    return Schema("pair", {"prompt": (prompt,), "answer": (answer,)}, others)
+    schema = Schema("pair", {"prompt": (prompt,), "answer": (answer,)}, others)
+    return _for_dpo(schema, "answer") if settings.in_pairs else schema
 
 
 def _match(schema: Schema, names: Sequence[str], place: Location) -> Match | None:

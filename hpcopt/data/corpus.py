@@ -5,13 +5,19 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hpcopt.config.settings import DataConfig
+from hpcopt.data.pairs import Pairs
 from hpcopt.data.sequences import Counts, Sequences
 from hpcopt.data.split import Split
 from hpcopt.data.token_file import TokenFile
 from hpcopt.errors import InputError
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import counted
+
+Side = Sequences | Pairs
 
 
 class TokenSequences(Protocol):
@@ -24,6 +30,7 @@ def open_corpus(settings: DataConfig, vocab: int, tokens: Path, eval_tokens: Pat
         files = [stack.enter_context(closing(TokenFile(path))) for path in (tokens, eval_tokens) if path]
         for file in files:
             _check_vocabulary(file, vocab)
+            _check_objective(file, settings)
         corpus = Corpus(settings, files)
         stack.pop_all()
         return corpus
@@ -40,6 +47,14 @@ class Corpus:
         self.fingerprint = hashlib.sha256(prints.encode()).hexdigest()
         self.date = next((file.contents.date for file in files if file.contents.date), None)
         self.sources = {name: digest for file in files for name, digest in file.contents.sources.items()}
+        self.pairs = [side for side in (self.train, self._held_out) if isinstance(side, Pairs)]
+        self.reference: NDArray[np.float32] | None = None
+
+    def set_reference(self, reference: NDArray[np.float32]) -> None:
+        """[pairs, 2], for the training pairs and then the held-out ones."""
+        self.reference, parts = reference, np.split(reference, [len(self.train)])
+        for side, part in zip(self.pairs, parts, strict=False):
+            side.reference = part
 
     def describe(self) -> list[str]:
         files = [line for index in range(len(self._files)) for line in self.describe_file(index)]
@@ -58,13 +73,12 @@ class Corpus:
         reason = " (too little data; give --eval-data or a larger --val-split)"
         return ["Held out: nothing" + (reason if self._settings.val_split else "")]
 
-    def _describe_side(self, title: str, side: Sequences) -> list[str]:
+    def _describe_side(self, title: str, side: Side) -> list[str]:
         counts, seq_len = side.counts, self._settings.seq_len
         full = counts.tokens / len(side) / seq_len
-        summary = (
-            f"{title}: {counted(counts.tokens, 'token')} of {counted(counts.rows, 'row')} in "
-            f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
-        )
+        held = f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
+        held = counted(len(side), "pair") if self.pairs else held
+        summary = f"{title}: {counted(counts.tokens, 'token')} of {counted(counts.rows, 'row')} in {held}"
         return [summary, *(f"  {line}" for line in _losses(counts, seq_len))]
 
     def close(self) -> None:
@@ -83,32 +97,40 @@ def _losses(counts: Counts, seq_len: int) -> list[str]:
     return [f"{what}: {count:,}" for what, count in lines.items() if count]
 
 
-def _two_files(
-    settings: DataConfig, train: TokenFile, held_out: TokenFile
-) -> tuple[Sequences, Sequences | None]:
-    sides = Sequences(train, settings, "train", None), Sequences(held_out, settings, "held_out", None)
+def _two_files(settings: DataConfig, train: TokenFile, held_out: TokenFile) -> tuple[Side, Side | None]:
+    kind = Pairs if settings.in_pairs else Sequences
+    sides = kind(train, settings, "train", None), kind(held_out, settings, "held_out", None)
     return _with_targets(sides[0], "--data", settings), _with_targets(sides[1], "--eval-data", settings)
 
 
-def _split(settings: DataConfig, file: TokenFile) -> tuple[Sequences, Sequences | None]:
+def _split(settings: DataConfig, file: TokenFile) -> tuple[Side, Side | None]:
     """Nothing is held out if that would leave either side without a target."""
+    kind = Pairs if settings.in_pairs else Sequences
     if settings.val_split:
         split = Split(file.contents, settings)
-        held_out = Sequences(file, settings, "held_out", split)
+        held_out = kind(file, settings, "held_out", split)
         if held_out.counts.has_targets:
-            train = Sequences(file, settings, "train", split)
+            train = kind(file, settings, "train", split)
             if train.counts.has_targets:
                 return train, held_out
-    return _with_targets(Sequences(file, settings, "train", None), "--data", settings), None
+    return _with_targets(kind(file, settings, "train", None), "--data", settings), None
 
 
-def _with_targets(side: Sequences, flag: str, settings: DataConfig) -> Sequences:
+def _with_targets(side: Side, flag: str, settings: DataConfig) -> Side:
     if not side.counts.has_targets:
         raise InputError(
             f"No row of {flag} has a target within its first {settings.seq_len:,} tokens: the prompts fill "
             "the sequences. Raise --seq-len."
         )
     return side
+
+
+def _check_objective(file: TokenFile, settings: DataConfig) -> None:
+    if file.contents.pairs != settings.in_pairs:
+        raise InputError(
+            f"{file.path} was prepared for --objective {'dpo' if file.contents.pairs else 'sft'}.",
+            f"Use that, or prepare the data again with --objective {settings.objective}.",
+        )
 
 
 def _check_vocabulary(file: TokenFile, vocab: int) -> None:

@@ -14,7 +14,7 @@ import tokenizers
 from hpcopt.data.answers import TextSpan
 from hpcopt.data.cells import check_characters
 from hpcopt.data.dropped import Renderer
-from hpcopt.data.examples import ROW_LIMIT, Chat, Example, Ids, Location, Tally, Text, Tokenised
+from hpcopt.data.examples import ROW_LIMIT, Chat, Example, Ids, Location, Preferred, Tally, Text, Tokenised
 from hpcopt.data.token_file import OWN_TOKEN, RowPart
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.errors import InputError
@@ -77,6 +77,9 @@ class Encoder:
         yield batch
 
     def _jobs(self, example: Example) -> Iterable[_Job | RowPart]:
+        if isinstance(example, Preferred):
+            chosen, rejected = list(self._jobs(example.chosen)), list(self._jobs(example.rejected))
+            return chosen + rejected if chosen and rejected else []
         if isinstance(example, Tokenised):
             return self._as_it_is(example)
         self.used_tokenizer = True

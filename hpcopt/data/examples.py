@@ -75,7 +75,17 @@ class Tokenised:
     labels: Ids | None
 
 
-Example = Text | Chat | Tokenised
+Single = Text | Chat | Tokenised
+
+
+@dataclass(frozen=True)
+class Preferred:
+    place: Location
+    chosen: Single
+    rejected: Single
+
+
+Example = Single | Preferred
 
 
 @dataclass

@@ -38,6 +38,8 @@ def prepare(
     if output.exists():
         _check_reusable(output, names, files, columns, tokenizer)
         return output
+    if settings.in_pairs and not files:
+        raise InputError("--objective dpo needs preference pairs.", "Name their files with --data.")
     known = Columns(settings, held_out)
     reader, encoder = ExampleReader(files, known, tally), Encoder(tokenizer, tally)
     with write_tokens(output) as writer:
@@ -51,7 +53,7 @@ def prepare(
             contents.notes = [WARNING + text for text in tokenizer.warnings]
         contents.notes += tally.lines() + [line for ignored in unread for line in ignored.lines()]
         _check_targets(contents, files)
-        contents.columns = columns
+        contents.columns, contents.pairs = columns, settings.in_pairs
         contents.sources = reader.digests
         contents.tokenizer = tokenizer.fingerprint if encoder.used_tokenizer else None
         contents.template = tokenizer.template_fingerprint if encoder.used_template else None

@@ -52,6 +52,11 @@ class ExampleReader:
 
     def _examples(self, source: DataFile) -> Iterator[Example]:
         rows = self._rows(source)
+        if rows is None and self._columns.in_pairs:
+            raise InputError(
+                f"{source.name} is plain text, and --objective dpo needs pairs.",
+                "Give rows with the columns prompt, chosen and rejected.",
+            )
         if rows is None:
             yield from self._whole_text(source)
             return

@@ -9,7 +9,20 @@ import numpy as np
 from hpcopt.data import switches
 from hpcopt.data.cells import Cells
 from hpcopt.data.columns import MASKS, Columns, Match
-from hpcopt.data.examples import Chat, Example, Ids, Location, Message, Row, Tally, Text, Tokenised, quoted
+from hpcopt.data.examples import (
+    Chat,
+    Example,
+    Ids,
+    Location,
+    Message,
+    Preferred,
+    Row,
+    Single,
+    Tally,
+    Text,
+    Tokenised,
+    quoted,
+)
 from hpcopt.data.messages import is_message, is_old_spelling, read_messages, starts_like_messages
 from hpcopt.data.tool_calls import read_tools
 from hpcopt.layout.batch import NO_TARGET
@@ -30,16 +43,25 @@ def to_example(row: Row, columns: Columns, tally: Tally) -> Example | None:
         raise columns.not_found(list(value), row.place)
     for match in matches:
         cells = Cells(row.place, value, match.columns, row.all_text)
-        if cells.has("answer" if "answer" in match.columns else next(iter(match.columns))):
+        needed = ["answer" if "answer" in match.columns else next(iter(match.columns))]
+        if all(map(cells.has, [*needed, role, "rejected"] if (role := match.schema.preferred) else needed)):
             if "prompt" in match.columns and not (cells.has("prompt") or cells.has("input")):
                 tally.add("rows kept although their prompt is empty", row.place)
-            example = BUILDERS[match.schema.kind](cells, tally)
+            build = BUILDERS[match.schema.kind]
+            example: Example = _preferred(cells, build, role, tally) if role else build(cells, tally)
             if reason := _reason_to_leave_out(value, match, example, columns):
                 tally.add(reason, row.place)
                 return None
             return example
     tally.add("rows dropped because their text or answer is empty", row.place)
     return None
+
+
+def _preferred(cells: Cells, build: Callable[[Cells, Tally], Single], role: str, tally: Tally) -> Preferred:
+    """A start that both sides share may stay a target, since it cancels in the loss and in its gradient."""
+    if cells.values[role] == cells.values["rejected"]:
+        tally.warn("pairs whose answers are the same, and teach nothing", cells.place)
+    return Preferred(cells.place, build(cells, tally), build(cells.replacing(role, "rejected"), tally))
 
 
 def _reason_to_leave_out(
@@ -77,7 +99,7 @@ def _mask(cells: Cells, role: str) -> Ids:
     return np.array(states, np.int32)
 
 
-def _tokenised(cells: Cells, tally: Tally) -> Example:
+def _tokenised(cells: Cells, tally: Tally) -> Single:
     ids = cells.numbers("ids")
     labels = cells.numbers("labels", NO_TARGET) if cells.has("labels") else None
     attended = cells.numbers("attention_mask") if cells.has("attention_mask") else None
@@ -93,6 +115,19 @@ def _tokenised(cells: Cells, tally: Tally) -> Example:
         tally.add("rows whose padding (attention_mask 0) was removed", cells.place)
         ids, labels = ids[attended != 0], None if labels is None else labels[attended != 0]
     return Tokenised(cells.place, ids, labels)
+
+
+def _answer_ids(cells: Cells, tally: Tally) -> Single:
+    prompt, answer = cells.numbers("ids"), cells.numbers("answer")
+    labels = np.concatenate([np.full_like(prompt, NO_TARGET), answer])
+    return Tokenised(cells.place, np.concatenate([prompt, answer]), labels)
+
+
+def _whole(cells: Cells, tally: Tally) -> Single:
+    """One side of a pair that holds its own prompt."""
+    if _listed(cells, "messages", tally) is None:
+        return Text(cells.place, [cells.text("messages")])
+    return _chat(cells, tally)
 
 
 def _listed(cells: Cells, role: str, tally: Tally) -> list[Any] | None:
@@ -162,7 +197,7 @@ def _without_repeat(prompt: list[Message], answer: list[Message]) -> tuple[list[
     return prompt, answer
 
 
-def _chat(cells: Cells, tally: Tally) -> Example:
+def _chat(cells: Cells, tally: Tally) -> Single:
     stored = cells.parsed("messages")
     items = _transposed(stored, cells.place) if is_message(stored) else cells.items("messages")
     if cells.has("turn_mask"):
@@ -180,6 +215,11 @@ def _chat(cells: Cells, tally: Tally) -> Example:
     if cells.has("chosen") and messages and messages[-1]["role"] != "assistant":
         messages, answer = _without_repeat(messages, _turns(cells, "chosen", "assistant", tally)[0])
         messages = _as_context(messages) + answer
+    elif cells.has("rejected") and "chosen" in cells.columns:
+        # The chat ends in one of the answers already.
+        answer = _turns(cells, "chosen", "assistant", tally)[0]
+        messages, answer = _without_repeat(messages[:-1], answer)
+        messages = _as_context(messages) + answer
     return _make_chat(cells, _with_system(cells, messages, tally), None, is_old_spelling(items))
 
 
@@ -193,7 +233,7 @@ def _transposed(columns: dict[str, Any], place: Location) -> list[Any]:
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
-def _pair(cells: Cells, tally: Tally) -> Example:
+def _pair(cells: Cells, tally: Tally) -> Single:
     prompt, listed_prompt = _turns(cells, "prompt", "user", tally)
     answer, listed_answer = _turns(cells, "answer", "assistant", tally)
     prompt, answer = _without_repeat(prompt, answer)
@@ -204,7 +244,7 @@ def _pair(cells: Cells, tally: Tally) -> Example:
     return _make_chat(cells, prompt + answer, plain)
 
 
-def _alpaca(cells: Cells, tally: Tally) -> Example:
+def _alpaca(cells: Cells, tally: Tally) -> Single:
     history = []
     for exchange in cells.items("history"):
         if not isinstance(exchange, list) or len(exchange) != 2:
@@ -220,8 +260,10 @@ def _alpaca(cells: Cells, tally: Tally) -> Example:
     return _make_chat(cells, context + answer, plain)
 
 
-BUILDERS: dict[str, Callable[[Cells, Tally], Example]] = {
+BUILDERS: dict[str, Callable[[Cells, Tally], Single]] = {
     "ids": _tokenised,
+    "answer_ids": _answer_ids,
+    "whole": _whole,
     "chat": _chat,
     "pair": _pair,
     "alpaca": _alpaca,

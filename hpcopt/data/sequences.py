@@ -34,6 +34,15 @@ class Counts:
     def has_targets(self) -> bool:
         return self.rows > self.without_target + self.targets_all_cut_off
 
+    def add(self, rows: Rows, length: Numbers, cut: np.ndarray, seq_len: int) -> None:
+        without_target = rows["first_target"] == NEVER
+        self.rows += len(rows)
+        self.run_on += int((~cut & (length > seq_len)).sum())
+        self.cut += int(cut.sum())
+        self.tokens_cut_off += int((length[cut] - seq_len).sum())
+        self.without_target += int(without_target.sum())
+        self.targets_all_cut_off += int((~without_target & (rows["first_target"] >= seq_len)).sum())
+
 
 class Sequences:
     """`len` is the sequences of an epoch. The training side runs on through shuffled epochs."""
@@ -62,7 +71,7 @@ class Sequences:
             raise IndexError(index)
         window = int(np.searchsorted(self._ends, index, "right"))
         packing = self._window(window)
-        return self._read(packing[index - int(self._ends[window]) + len(packing)])
+        return read_pieces(self._file, packing[index - int(self._ends[window]) + len(packing)])
 
     def _rows_a_window(self) -> int:
         contents = self._file.contents
@@ -95,24 +104,16 @@ class Sequences:
         cut = (rows["runs_on"] == 0) & (length > self._settings.seq_len)
         kept = np.where(cut, self._settings.seq_len, length)
         if counts:
-            self._count(counts, rows[length > 0], length[length > 0], cut[length > 0])
+            counts.add(rows[length > 0], length[length > 0], cut[length > 0], self._settings.seq_len)
         return np.stack([start, kept, np.where(cut, start + kept, end)])[:, length > 0]
 
-    def _count(self, counts: Counts, rows: Rows, length: Numbers, cut: np.ndarray) -> None:
-        seq_len, without_target = self._settings.seq_len, rows["first_target"] == NEVER
-        counts.rows += len(rows)
-        counts.run_on += int((~cut & (length > seq_len)).sum())
-        counts.cut += int(cut.sum())
-        counts.tokens_cut_off += int((length[cut] - seq_len).sum())
-        counts.without_target += int(without_target.sum())
-        counts.targets_all_cut_off += int((~without_target & (rows["first_target"] >= seq_len)).sum())
 
-    def _read(self, pieces: list[Piece]) -> TokenSequence:
-        edges = np.cumsum([0, *(piece.length for piece in pieces)], dtype=np.int32)
-        tokens = np.empty(edges[-1], np.int32)
-        targets = np.full(edges[-1], NO_TARGET, np.int32)
-        parts = self._file.read_ranges((start, min(start + size + 1, limit)) for start, size, limit in pieces)
-        for (_, length, _), (ids, labels), at in zip(pieces, parts, edges.tolist(), strict=False):
-            tokens[at : at + length] = ids[:length]
-            targets[at : at + len(labels) - 1] = labels[1:]
-        return TokenSequence(tokens, targets, edges)
+def read_pieces(file: TokenFile, pieces: list[Piece]) -> TokenSequence:
+    edges = np.cumsum([0, *(piece.length for piece in pieces)], dtype=np.int32)
+    tokens = np.empty(edges[-1], np.int32)
+    targets = np.full(edges[-1], NO_TARGET, np.int32)
+    parts = file.read_ranges((start, min(start + size + 1, limit)) for start, size, limit in pieces)
+    for (_, length, _), (ids, labels), at in zip(pieces, parts, edges.tolist(), strict=False):
+        tokens[at : at + length] = ids[:length]
+        targets[at : at + len(labels) - 1] = labels[1:]
+    return TokenSequence(tokens, targets, edges)

@@ -25,7 +25,8 @@ def show_rows(path: Path, tokenizer: Tokenizer, count: int) -> Iterator[str]:
             # Nothing comes before a row's first token to predict it.
             targets[:1] = False
             shown = f", of which the first {SHOWN_TOKENS:,} are shown" if length > SHOWN_TOKENS else ""
-            yield f"Row {number}: {length:,} tokens{shown}; targets are in {TARGET_START} {TARGET_END}"
+            side = (", rejected", ", chosen")[number % 2] * file.contents.pairs
+            yield f"Row {number}{side}: {length:,} tokens{shown}; targets are in {TARGET_START} {TARGET_END}"
             yield _marked(tokens.tolist(), targets.tolist(), tokenizer)
 
 

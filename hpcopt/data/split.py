@@ -16,30 +16,35 @@ GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
 class Split:
-    """Holds out whole rows, spread evenly over the data, and the ends of long texts."""
+    """Holds out whole rows or pairs, spread evenly over the data, and the ends of long texts."""
 
     def __init__(self, contents: Contents, settings: DataConfig) -> None:
         # The value decides, not whether it was typed, so that a resume from stored settings splits alike.
         given = settings.val_split != OPTIONS["val_split"].default
         self.share = settings.val_split if given else min(settings.val_split, DEFAULT_CAP / contents.tokens)
-        self._rows = contents.rows
+        self._rows = contents.rows // 2 if contents.pairs else contents.rows
         self._budget = max(2, int(self.share * contents.tokens))
         self._seq_len = settings.seq_len
         count = min(round(self.share * self._rows), self._rows - 1)
         self._few = count == 0 and self._rows <= FEW_ROWS
-        self._count = min(max(count, given or self._rows > FEW_ROWS), self._rows - 1)
+        self.count = min(max(count, given or self._rows > FEW_ROWS), self._rows - 1)
         self._stride = round(self._rows * GOLDEN_SECTION)
         while math.gcd(self._stride, self._rows) != 1:
             self._stride += 1
 
+    def places(self, first: int, number: int) -> NDArray[np.int64]:
+        """In the order whose first `count` are held out."""
+        # A stride that shares no factor with the number of rows visits each once; the last row comes first.
+        return (np.arange(number) * self._stride + (first + 1) * self._stride % self._rows) % self._rows
+
+    def at(self, place: int) -> int:
+        """The inverse of `places`."""
+        return (place * pow(self._stride, -1, self._rows) - 1) % self._rows
+
     def held(self, first_row: int, rows: Rows) -> NDArray[np.int64]:
         """How many tokens at the end of each row are held out."""
         length = rows["length"]
-        # A stride that shares no factor with the number of rows visits each once; the last row comes first.
-        rank = (
-            np.arange(len(rows)) * self._stride + (first_row + 1) * self._stride % self._rows
-        ) % self._rows
-        held = np.where(rank < self._count, length, 0)
+        held = np.where(self.places(first_row, len(rows)) < self.count, length, 0)
         divisible = (rows["runs_on"] != 0) & (length > self._seq_len)
         held = np.where(divisible, np.minimum(held, self._budget), held)
         end = (length * self.share).astype(np.int64)

@@ -65,6 +65,8 @@ class Contents:
     notes: list[str] = field(default_factory=list)
     date: str | None = None
     """What the chat template took for now, if it asks. Version 1 lacks it."""
+    pairs: bool = False
+    """Whether chosen and rejected answers take turns in the rows. Version 1 has no such files."""
 
 
 def is_hdf5(path: Path) -> bool:

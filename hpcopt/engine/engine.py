@@ -38,7 +38,9 @@ class Engine(Runner):
             decayed=intersect(table.trained_spans(lambda block: block.decays), part.updated),
             undecayed=intersect(table.trained_spans(lambda block: not block.decays), part.updated),
         )
-        step_tokens = settings.global_batch_size * settings.seq_len * part.job.in_lockstep // ranks.dp.size
+        step_tokens = (
+            settings.global_batch_size * settings.sequence_tokens * part.job.in_lockstep // ranks.dp.size
+        )
         self.loss_scale = LossScale.start(settings.precision == "fp16", step_tokens)
         owned = intersect(table.trained_spans(lambda block: block.owned), part.buckets)
         self.member = Member(

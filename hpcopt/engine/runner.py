@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
 from hpcopt.comm.ranks import Ranks
 from hpcopt.engine.interrupt import Interrupt
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.pipeline import Pipeline
-from hpcopt.engine.state import State
+from hpcopt.engine.state import State, Values
 from hpcopt.engine.transports import connect
 from hpcopt.errors import InputError
 from hpcopt.layout.batch import TokenSequence
@@ -21,6 +23,7 @@ from hpcopt.layout.spans import Span, cut, share
 from hpcopt.layout.tensors import ROLES
 from hpcopt.model.head import Objective, cross_entropy
 from hpcopt.model.micro_batch import BatchLoader, MicroBatch
+from hpcopt.model.preference import Preference, Rewards
 from hpcopt.model.stage import Stage
 from hpcopt.model.weights import Weights
 
@@ -38,6 +41,9 @@ class Outcome:
     figures: dict[str, Any] = field(default_factory=dict)
     interrupted: bool = False
     """Whether micro-batches were left out, so that the rest means nothing."""
+    wins: float = 0.0
+    margin_sum: float = 0.0
+    """Under DPO, where `targets` counts pairs: those whose chosen answer has the higher reward, and by how much."""
 
     @property
     def loss(self) -> float:
@@ -54,9 +60,11 @@ class Runner:
     ) -> None:
         """Collective. The backend must have been started."""
         self.part, self.ranks, self.backend, self.memory = part, ranks, backend, memory
-        self._objective, arrays = objective, memory.arrays
+        settings, arrays = part.job.settings, memory.arrays
+        self._preference = Preference(backend, settings.dpo_beta) if settings.in_pairs else None
+        self._objective = self._preference or objective
         self.state = State(part, memory, backend)
-        self.transports = connect(ranks, backend, part.job.settings, arrays)
+        self.transports = connect(ranks, backend, settings, arrays)
         flats = self.state.flats
         by_role = {role: flats[role] for role in ROLES if role in flats}
         self.weights = Weights(backend.ops, by_role, flats.get("gradients"), arrays.get("model.widened"))
@@ -86,6 +94,8 @@ class Runner:
         self._targets = self._tokens = 0
         self._interrupted = False
         self.backend.ops.fill_zero(self._figures)
+        if self._preference:
+            self._preference.rewards, self._preference.unreferenced = Rewards(), []
         for index, group in enumerate(groups):
             sequences = self._read(read, group)
             self._interrupted = self.interrupt.agreed(first=index == 0, unreadable=not sequences)
@@ -104,7 +114,7 @@ class Runner:
 
     def _load(self, sequences: list[TokenSequence], first: int, dropout_step: int | None) -> MicroBatch:
         batch = self._loader.load(sequences, first, dropout_step)
-        self._targets += len(batch.targets)
+        self._targets += len(sequences if self._preference else batch.targets)
         self._tokens += batch.size
         return batch
 
@@ -113,11 +123,18 @@ class Runner:
         if self._host_figures is not self._figures:
             self.backend.download(self._figures, self._host_figures).wait()
         loss, squares = self._host_figures
-        speaks = self.part.table.head and self.part.position.shard == 0
-        mine = [loss, self._targets, self._tokens] if speaks else [0, 0, 0]
+        rewards = self._preference.rewards if self._preference else Rewards(loss)
+        mine = [rewards.loss, self._targets, self._tokens, rewards.wins, rewards.margin]
         group = self.ranks.world if whole_job else self.ranks.member
-        loss, targets, tokens, squares, cut_short = group.sum([*mine, squares, self._interrupted]).tolist()
-        return Outcome(loss, round(targets), round(tokens), interrupted=bool(cut_short)), squares
+        sums = group.sum([*(mine if self._speaks else [0] * len(mine)), squares, self._interrupted])
+        loss, targets, tokens, wins, margin, squares, cut_short = sums.tolist()
+        counts = round(targets), round(tokens)
+        return Outcome(loss, *counts, interrupted=bool(cut_short), wins=wins, margin_sum=margin), squares
+
+    @property
+    def _speaks(self) -> bool:
+        """One rank of each replica gives its figures."""
+        return bool(self.part.table.head) and self.part.position.shard == 0
 
     def evaluate(self, read: Reader, count: int) -> Outcome:
         """Collective. The replicas share the sequences."""
@@ -125,6 +142,17 @@ class Runner:
         groups = list(cut([mine], self.part.job.settings.micro_batch_size))
         self._pipeline.evaluate(self._batches(read, groups, None), self._figures[:1])
         return self._read_figures(whole_job=True)[0]
+
+    def log_probabilities(self, read: Reader, count: int) -> Values:
+        """Collective. [count, 2], of pairs that have no reference yet, with each replica's own weights."""
+        assert self._preference
+        Runner.evaluate(self, read, count)
+        self.raise_read_error()
+        found = np.zeros((count, 2))
+        if self._speaks and self._preference.unreferenced:
+            mine = share(count, self.part.job.grid.dp, self.part.position.replica)
+            found[mine.slice] = np.concatenate(self._preference.unreferenced)
+        return self.ranks.world.sum(found).astype(np.float32)
 
     def raise_read_error(self) -> None:
         """Collective."""

@@ -42,7 +42,7 @@ def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:
             f"--seq-len {settings.seq_len} is past the model's max_position_embeddings. "
             f"Use at most {spec.max_positions}, or raise that limit in its config.json."
         )
-    if settings.global_batch_size * settings.seq_len >= 2**31:  # Tokens are numbered in int32.
+    if settings.global_batch_size * settings.sequence_tokens >= 2**31:  # Tokens are numbered in int32.
         raise InputError(
             f"--global-batch-size {settings.global_batch_size} x --seq-len {settings.seq_len} is too many tokens "
             "for a step. Keep their product below 2^31."

@@ -11,6 +11,7 @@ from hpcopt.config.option import Origin
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, TINY, Settings
 from hpcopt.data.corpus import Corpus, TokenSequences, open_corpus
+from hpcopt.data.pairs import ChosenAnswers, Pairs
 from hpcopt.data.prepare import describe_change, prepare
 from hpcopt.errors import InputError
 from hpcopt.store.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ from hpcopt.system.console import progress_bar
 DATA_SETTINGS = tuple(name for name, option in OPTIONS.items() if option.group == "data")
 _COLUMNS = frozenset({"text_column", "prompt_column", "completion_column"})
 _FILES = frozenset({"data", "eval_data"})
-_TOKENISING = _FILES | _COLUMNS | {"chat_template"}
+_TOKENISING = _FILES | _COLUMNS | {"chat_template", "objective"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def data_settings(model: TrainedModel, asked: Settings) -> Settings:
         return asked.restating(model=model.name).knowing(max_positions=model.spec.max_positions)
     # The checkpoint holds the template itself, and its file may be gone.
     names = set(DATA_SETTINGS) - {"chat_template"}
-    names -= _FILES if asked.given & _FILES else set()
+    names -= _FILES | {"objective"} if asked.given & _FILES else set()
     names -= _COLUMNS if asked.given & _COLUMNS else set()
     return asked.layered(Origin.CHECKPOINT, model.settings.values(names))
 
@@ -118,4 +119,7 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
         node.free()
         with world.agreed():
             held_out = _open(model, settings, files, stack)
+        if isinstance(pairs := held_out.sequences, Pairs):
+            lines = [*held_out.lines, "  of each pair, the chosen answer is scored"]
+            held_out = HeldOut(ChosenAnswers(pairs), held_out.seq_len, lines)
         yield held_out

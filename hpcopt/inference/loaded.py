@@ -49,7 +49,7 @@ def open_on_ranks(
 
 
 def sized(asked: Settings, sequences: int, seq_len: int) -> Settings:
-    return asked.choosing(global_batch_size=sequences, seq_len=seq_len)
+    return asked.without("objective").choosing(global_batch_size=sequences, seq_len=seq_len)
 
 
 def _job(model: TrainedModel, settings: Settings, ranks: int) -> Job:

@@ -17,3 +17,5 @@ class TokenSequence:
     """What each token must predict (already shifted), or `NO_TARGET`."""
     edges: NDArray[np.int32]
     """Where each example starts, then the length. Attention and positions stop at every edge."""
+    reference: NDArray[np.float32] | None = None
+    """A preference pair is two examples, the chosen one first. These are their reference log-probabilities."""

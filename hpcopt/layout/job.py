@@ -43,7 +43,7 @@ class Job:
 
     @property
     def micro_tokens(self) -> int:
-        return self.settings.micro_batch_size * self.settings.seq_len
+        return self.settings.micro_batch_size * self.settings.sequence_tokens
 
     @property
     def micro_batches(self) -> int:

@@ -31,6 +31,8 @@ class MicroBatch:
     """The tokens whose residuals this rank holds."""
     dropout_step: int | None
     """None in evaluation."""
+    sequences: Sequence[TokenSequence] = ()
+    """What it was made from, on the host."""
 
     @property
     def size(self) -> int:
@@ -66,7 +68,9 @@ class BatchLoader:
         arrays = {name: self._device[slot, i, : len(fields[name])] for i, name in enumerate(_FIELDS)}
         examples = Examples(fields["edges"], arrays.pop("edges"), arrays.pop("positions"))
         own_rows = self._part.rows(len(fields["tokens"]))
-        return MicroBatch(**arrays, examples=examples, own_rows=own_rows, dropout_step=dropout_step)
+        return MicroBatch(
+            **arrays, examples=examples, own_rows=own_rows, dropout_step=dropout_step, sequences=sequences
+        )
 
     def _fields(self, sequences: Sequence[TokenSequence], first: int) -> dict[str, Array]:
         job = self._part.job
@@ -76,7 +80,8 @@ class BatchLoader:
         ends = [sequence.edges[1:] + start for sequence, start in zip(sequences, starts, strict=False)]
         edges = np.concatenate([[0], *ends]).astype(np.int32)
         numbers = [
-            np.arange(len(s.tokens)) + i * job.settings.seq_len for i, s in enumerate(sequences, first)
+            np.arange(len(s.tokens)) + i * job.settings.sequence_tokens
+            for i, s in enumerate(sequences, first)
         ]
         target_rows = np.flatnonzero(targets != NO_TARGET)
         return {

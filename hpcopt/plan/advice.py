@@ -25,7 +25,7 @@ _STRATEGY = ("zero", *(name for name, option in OPTIONS.items() if option.group 
 
 def _speed(candidate: Candidate) -> float:
     settings = candidate.job.settings
-    return settings.global_batch_size * settings.seq_len / candidate.time.total
+    return settings.global_batch_size * settings.sequence_tokens / candidate.time.total
 
 
 def _gain(chosen: Candidate, changed: Question) -> Iterator[str]:

@@ -70,7 +70,7 @@ def headline(question: Question, job: Job, replica: list[Footprint]) -> Figures:
         "utilization": used / present if present else None,
         "tightest": asdict(demand),
         "step_s": step,
-        "tokens_per_s": settings.global_batch_size * settings.seq_len / step,
+        "tokens_per_s": settings.global_batch_size * settings.sequence_tokens / step,
     }
 
 

@@ -38,7 +38,7 @@ def sized_to_data(usual: Job, tokens: Path, eval_tokens: Path | None = None) -> 
         return _steps(settings.restating(global_batch_size=batch), sequences) >= wanted
 
     sequences, packed_batch = sequences_at(length), max(least, recipe.packed_batch)
-    if "seq_len" in open_ and not settings.no_pack:
+    if "seq_len" in open_ and not (settings.no_pack or settings.in_pairs):
         while not is_enough(sequences, packed_batch) and length // 2 >= _shortest([tokens, eval_tokens]):
             sequences = sequences_at(length := length // 2)
     batch = next((size for size in range(batch, least, -1) if is_enough(sequences, size)), least)

@@ -119,7 +119,9 @@ class TimeModel:
         )
         self._batches = job.micro_batches
         self._period = strategy_of(settings).period(settings)
-        self._tokens = share(settings.global_batch_size, grid.dp, 0).size * settings.seq_len / self._batches
+        self._tokens = (
+            share(settings.global_batch_size, grid.dp, 0).size * settings.sequence_tokens / self._batches
+        )
         self._forward, self._backward = self._pass(backward=False), self._pass(backward=True)
 
     def _matmul(self, shape: Shape, into_gradient: bool = False) -> float:

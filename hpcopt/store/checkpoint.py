@@ -22,6 +22,7 @@ from hpcopt.strategy.choice import strategy_of
 
 KIND = "hpcopt checkpoint"
 FORMAT_VERSION = 3
+REFERENCE = "reference/log_probabilities"
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,11 @@ class Checkpoint:
 
     def tokenizer_files(self) -> dict[str, str]:
         return dict(read_json(self._file, "tokenizer"))
+
+    def reference(self) -> Values:
+        """Of a DPO run."""
+        with reporting_damage(self.path):
+            return np.asarray(self._file[REFERENCE], np.float32)
 
     def source(self, group: str = MODEL) -> _Stored:
         """The trained tensors under a group. `/model` is the centre where the strategy has one."""

@@ -17,10 +17,10 @@ from hpcopt.hdf5.reader import mark, write_json
 from hpcopt.hdf5.writer import Dataset, ParallelFile
 from hpcopt.layout.buffers import FP32
 from hpcopt.layout.job import Job
-from hpcopt.layout.spans import Box, box_shape
+from hpcopt.layout.spans import Box, box_shape, whole
 from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.layout.tensors import Tensor
-from hpcopt.store.checkpoint import FORMAT_VERSION, KIND, Checkpoint, RunState, require_finite
+from hpcopt.store.checkpoint import FORMAT_VERSION, KIND, REFERENCE, Checkpoint, RunState, require_finite
 from hpcopt.strategy.choice import strategy_of
 
 
@@ -57,10 +57,18 @@ def optimizer_states(engine: Engine) -> list[dict[str, Any]]:
     return [mine] if engine.strategy.lockstep else engine.ranks.peers.allgather(mine)
 
 
-def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[str, str]) -> None:
+def save(
+    engine: Engine,
+    path: Path,
+    state: RunState,
+    tokenizer_files: Mapping[str, str],
+    reference: Values | None = None,
+) -> None:
     job, world = engine.part.job, engine.ranks.world
     tensors = [tensor for block in job.whole_table.trained for tensor in block.tensors]
     datasets = {f"{group}/{t.name}": Dataset(t.shape, FP32) for group in _groups(job) for t in tensors}
+    if reference is not None:
+        datasets[REFERENCE] = Dataset(reference.shape, FP32)
     sums = dict.fromkeys(datasets, 0)
     engine.strategy.complete()
     file = ParallelFile(path, datasets, world)
@@ -73,6 +81,9 @@ def save(engine: Engine, path: Path, state: RunState, tokenizer_files: Mapping[s
                 require_finite(name, values)
                 sums[name] += checksum(values, box)
                 writer.write(name, box, values)
+        if reference is not None and world.rank == 0:
+            sums[REFERENCE] = checksum(reference, whole(reference.shape))
+            writer.write(REFERENCE, whole(reference.shape), reference)
     # Summed in halves, since not every MPI lets unsigned sums wrap around.
     halves = world.sum(np.array([divmod(value % MODULUS, 1 << 32) for value in sums.values()], np.int64))
     totals = [((high << 32) + low) % MODULUS for high, low in halves.tolist()]

@@ -54,6 +54,14 @@ def finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def reward_figures(outcomes: Sequence[Outcome], prefix: str = "") -> Figures:
+    pairs = max(1, sum(outcome.targets for outcome in outcomes))
+    return {
+        f"{prefix}reward_accuracy": sum(outcome.wins for outcome in outcomes) / pairs,
+        f"{prefix}reward_margin": sum(sorted(outcome.margin_sum for outcome in outcomes)) / pairs,
+    }
+
+
 class MetricsLog:
     def __init__(
         self, engine: Engine, file: MetricsFile | None, display: Display, totals: Totals, step: int
@@ -63,6 +71,7 @@ class MetricsLog:
         lockstep, self._world = engine.strategy.lockstep, engine.ranks.world
         self._posts = engine.ranks.member.rank == 0 and not lockstep
         self._expected = 1 if lockstep else engine.ranks.peers.size
+        self._in_pairs = engine.part.job.settings.in_pairs
         self._mailbox = Mailbox(self._world, _TAG)
         self._results: defaultdict[int, list[Result]] = defaultdict(list)
         self._written = step
@@ -148,6 +157,7 @@ class MetricsLog:
             "step_s": seconds,
             "comm_s": sum(share.comm_seconds for share in shares) / len(shares) + waited,
             "tokens_per_s": tokens / seconds,
+            **(reward_figures(outcomes) if self._in_pairs else {}),
             **({"skipped": skipped} if skipped else {}),
             **self._strategy.summarise([outcome.figures for outcome in outcomes]),
         }

@@ -101,7 +101,7 @@ class Saver:
             date=session.corpus.date,
         )
         session.in_folder(RunFolder.prepare_checkpoint)
-        snapshot.save(engine, path, state, session.tokenizer_files)
+        snapshot.save(engine, path, state, session.tokenizer_files, session.corpus.reference)
         self.step, self.path, self.fallback, self.saved_at = step, path, fallback, time.monotonic()
         session.in_folder(lambda folder: folder.prune(settings.keep_checkpoints, step, spared=fallback[0]))
 

@@ -48,6 +48,7 @@ from hpcopt.system.console import Display, progress_bar
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training import resume
 from hpcopt.training.planning import plan_run, return_freed_memory, take_plan
+from hpcopt.training.reference import compute_reference
 from hpcopt.training.warnings import setup_warnings, token_warnings
 
 _TokenFiles = tuple[Path, Path | None]
@@ -159,7 +160,11 @@ class _Setup:
         for warning in warnings:
             self._display.warn(warning)
         engine = self._build(Part(job, ranks.position), ranks, node, backend)
+        if corpus.pairs and self._checkpoint:
+            corpus.set_reference(self._checkpoint.reference())
         fingerprint = self._load(engine, start)
+        if corpus.pairs and not self._checkpoint:
+            corpus.set_reference(compute_reference(engine, corpus, self._display, watchdog.beat))
         return_freed_memory()
         node.free()
         resumed, saved = None, self._checkpoint
@@ -278,7 +283,7 @@ class _Setup:
             say(f"  with {switches}")
         say(describe_fit(figures))
         say(
-            f"Steps: {s.max_steps:,} of {s.global_batch_size} x {s.seq_len:,} tokens (micro-batch "
+            f"Steps: {s.max_steps:,} of {s.global_batch_size} x {'2 x ' * s.in_pairs}{s.seq_len:,} tokens (micro-batch "
             f"{s.micro_batch_size}), {s.optimizer} at {s.learning_rate:g}"
         )
         if chosen := recipe_choices(s):

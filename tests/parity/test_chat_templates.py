@@ -1,9 +1,11 @@
 """Chats get the ids of transformers' `apply_chat_template`, also from the files that an export writes."""
 
+import json
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, models, normalizers
 from transformers import AutoTokenizer, GenerationConfig
 
 from hpcopt.data.tokenizer import load_tokenizer
@@ -79,3 +81,23 @@ def test_a_long_text_has_the_ids_of_the_exported_tokenizer(name, tmp_path):
     ours, text = BYTES if name == "tiny" else load_tokenizer(hub_folder(name)), PROSE * 1500
     theirs = exported(ours, tmp_path)
     assert rows_of(text, "a.txt", ours)[0][0] == [*theirs(text)["input_ids"], theirs.eos_token_id]
+
+
+@pytest.mark.parametrize("legacy", [None, False, True])
+@pytest.mark.parametrize("add_bos_token", [False, True])
+def test_llamas_config_against_its_tokenizer_file(tmp_path, legacy, add_bos_token):
+    pieces = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "\u2581a", "\u2581b"]
+    merges = [("\u2581", "a"), ("\u2581", "b")]
+    saved = Tokenizer(models.BPE({piece: n for n, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    saved.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")]
+    )
+    saved.add_special_tokens(pieces[:3])
+    saved.save(str(tmp_path / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    config |= {"add_bos_token": add_bos_token} | ({} if legacy is None else {"legacy": legacy})
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, theirs = load_tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a b", " a", "a</s>b", "<s> a  b"):
+        assert ours.encode(text) == theirs(text)["input_ids"]
+    assert any("add_bos_token" in warning for warning in ours.warnings) == add_bos_token

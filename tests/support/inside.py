@@ -8,10 +8,12 @@ from hpcopt.system.console import Display
 from hpcopt.training.session import open_session
 
 
-def first_gradient(world, values):
+def first_gradient(world, values, reference=None):
     """The first step's loss, and on rank 0 its whole gradient by tensor name."""
     with open_session(Settings.of(**values), world, Display(loud=False)) as session:
         engine, job = session.engine, session.job
+        if reference is not None:
+            session.corpus.set_reference(reference)
         sequences = min(job.settings.global_batch_size, session.sequences)
         mine = share(sequences, job.grid.dp, engine.part.position.replica)
         outcome = engine.gradient(session.corpus.train.__getitem__, mine, 1)

@@ -53,6 +53,16 @@ def counting_rows(rows=48, longest=24, seed=0):
         yield {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
 
+def counting_pairs(pairs=24, seed=0):
+    """The chosen answer counts on from the prompt, and the rejected one is random."""
+    random = np.random.default_rng(seed)
+    for _ in range(pairs):
+        prompt, chosen, rejected = random.integers(1, 11, 3).tolist()
+        ids = ((random.integers(VOCAB) + 3 * np.arange(prompt + chosen)) % VOCAB).tolist()
+        wrong = random.integers(VOCAB, size=rejected).tolist()
+        yield {"prompt_ids": ids[:prompt], "chosen_ids": ids[prompt:], "rejected_ids": wrong}
+
+
 def read_tensors(path, group="/"):
     """Every fp32 dataset under a group of a checkpoint, read by h5py alone."""
     tensors = {}

@@ -1,0 +1,78 @@
+"""Direct preference optimisation (Rafailov et al. 2023), with the reference's log-probabilities given."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from hpcopt.backend.base import Backend
+from hpcopt.backend.ops import Array
+from hpcopt.layout.batch import NO_TARGET
+from hpcopt.layout.spans import Span
+from hpcopt.model.context import Context
+from hpcopt.model.head import Logits
+from hpcopt.model.micro_batch import MicroBatch
+
+
+@dataclass
+class Rewards:
+    """Sums over pairs."""
+
+    loss: float = 0.0
+    wins: float = 0.0
+    margin: float = 0.0
+
+
+class Preference:
+    """An `Objective`. A pair's margin is beta ((chosen - its reference) - (rejected - its reference)), in
+    log-probabilities, and its loss is -log sigmoid(margin). They are summed on the host, in `rewards`."""
+
+    def __init__(self, backend: Backend, beta: float) -> None:
+        self._backend, self._beta = backend, beta
+        self.rewards = Rewards()
+        self.unreferenced: list[Array] = []
+        """The log-probabilities of pairs that had no reference yet, in order."""
+
+    def __call__(
+        self, on: Context, logits: Logits, batch: MicroBatch, loss: Array, scale: float | None
+    ) -> None:
+        answers = _answers(batch)
+        by_token = np.zeros(len(batch.targets))
+        for rows in logits.chunks:
+            values, stats = logits.forward(rows)
+            totals, picked = self._backend.to_host(stats).astype(np.float64).transpose(2, 0, 1)
+            with np.errstate(invalid="ignore"):  # An overflow in fp16 shows in the loss.
+                by_token[rows] = picked.sum(axis=0) - np.logaddexp.reduce(totals, axis=0)
+        log_p = np.array([by_token[answer.slice].sum() for answer in answers], np.float32).reshape(-1, 2)
+        if batch.sequences[0].reference is None:
+            self.unreferenced.append(log_p)
+            return
+        weights = self._weigh(log_p - np.array([pair.reference for pair in batch.sequences]))
+        for rows in logits.chunks if scale is not None else ():
+            if len(logits.chunks) > 1:
+                values, stats = logits.forward(rows)
+            on.ops.cross_entropy(values, batch.targets[rows], on.first_token, stats, scale, loss)
+            for answer, weight in zip(answers, weights.tolist(), strict=True):
+                if (own := answer.overlap(Span(rows.start, rows.stop))).size > 0:
+                    part = values[own.shifted(-rows.start).slice]
+                    on.ops.combine(part, weight, part)
+            logits.backward(rows, values)
+
+    def _weigh(self, gains: Array) -> Array:
+        """Returns the loss's derivative by each answer's cross-entropy."""
+        with np.errstate(invalid="ignore"):
+            margins = self._beta * (gains[:, 0].astype(np.float64) - gains[:, 1])
+            self.rewards.loss += np.logaddexp(0, -margins).sum()
+            self.rewards.wins += (margins > 0).sum()
+            self.rewards.margin += margins.sum()
+            return np.outer(self._beta * np.exp(-np.logaddexp(0, margins)), (1, -1)).ravel()
+
+
+def _answers(batch: MicroBatch) -> list[Span]:
+    """Where each example's targets stand among those of the micro-batch."""
+    counts = [
+        np.count_nonzero(pair.targets[start:stop] != NO_TARGET)
+        for pair in batch.sequences
+        for start, stop in pairwise(pair.edges)
+    ]
+    return [Span(*ends) for ends in pairwise(np.cumsum([0, *counts]).tolist())]

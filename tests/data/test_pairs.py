@@ -1,0 +1,56 @@
+"""Preference pairs: their spellings, their split, and what is refused."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpcopt.data.corpus import open_corpus
+from hpcopt.data.tokenizer import load_tokenizer
+from hpcopt.errors import InputError
+from tests.data.helpers import corpus_of, epoch, model_folder, notes_of, prepared, rows_of, seeded
+from tests.data.templates import CHATML, chat
+
+GOOD, BAD = chat("Why?", "good"), chat("Why?", "bad")
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Why?", "chosen": "good", "rejected": "bad"},
+        {"prompt": GOOD[:1], "chosen": GOOD[1:], "rejected": BAD[1:]},
+        {"prompt": "Why?", "chosen": GOOD, "rejected": BAD},
+        {"chosen": GOOD, "rejected": BAD},
+        {"messages": GOOD, "chosen": GOOD, "rejected": BAD},
+        {"conversations": GOOD[:1], "chosen": GOOD[1], "rejected": BAD[1]},
+        {"instruction": "Why?", "chosen": "good", "rejected": "bad"},
+    ],
+)
+def test_a_pair_is_the_rows_of_its_two_chats(tmp_path, row):
+    tokenizer = load_tokenizer(model_folder(tmp_path, CHATML))
+    chats = rows_of([{"messages": GOOD}, {"messages": BAD}], tokenizer=tokenizer)
+    assert rows_of([row], tokenizer=tokenizer, objective="dpo") == chats
+
+
+def test_half_a_pair_is_dropped_and_a_tie_is_warned_of():
+    rows = [{"prompt": "a", "chosen": "b", "rejected": rejected} for rejected in ("", "b", "c")]
+    notes = notes_of(rows, objective="dpo")
+    assert len(rows_of(rows, objective="dpo")) == 4 and "is empty: 1" in notes and "teach nothing: 1" in notes
+
+
+@seeded(15)
+@given(st.integers(1, 70), st.sampled_from([0.0, 0.02, 0.3]), st.integers(2, 5))
+def test_every_pair_is_whole_on_one_side_and_cut_to_the_length(pairs, share, seq_len):
+    rows = [{"prompt_ids": [n], "chosen_ids": [1, 2, 3], "rejected_ids": [4]} for n in range(pairs)]
+    with corpus_of(rows, objective="dpo", val_split=share, seq_len=seq_len) as corpus:
+        found = epoch(corpus.train) + epoch(corpus.held_out)
+        assert sum(side.counts.tokens for side in corpus.pairs) == sum(len(pair.tokens) for pair in found)
+    expected = [[n, 1, 2, 3][:seq_len] + [n, 4] for n in range(pairs)]  # noqa: RUF005
+    assert sorted(pair.tokens.tolist() for pair in found) == expected
+
+
+def test_a_token_file_serves_one_objective():
+    with (
+        prepared([{"prompt": "a", "chosen": "b", "rejected": "c"}]) as (settings, path),
+        pytest.raises(InputError, match="prepared for --objective sft"),
+    ):
+        open_corpus(settings.restating(objective="dpo"), 300, path)
