@@ -1,11 +1,12 @@
 """The run folder. Rank 0 alone uses this."""
 
+import errno
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -13,13 +14,15 @@ from typing import Any
 
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.hdf5.writer import PARTIAL_SUFFIX, publish, reporting_failure
-from hpcopt.store.checkpoint import list_checkpoints, step_of
+from hpcopt.store.checkpoint import checkpoint_path, list_checkpoints, step_of
 from hpcopt.store.metrics_file import MetricsFile
 from hpcopt.system.lock import FolderLock
 
 METRICS, SUMMARY, PLAN, CHECKPOINTS = "metrics.jsonl", "summary.json", "plan.h5", "checkpoints"
 TOKENS, EVAL_TOKENS = "tokens.h5", "eval-tokens.h5"
 PULSE, LOCK = ".pulse", ".lock"
+BEST = "best"
+"""A relative link to the checkpoint with the lowest held-out loss."""
 ORIGIN = ".origin"
 """Holds the path of the checkpoint from which the run branched."""
 DAMAGED, DIVERGED = ".damaged", ".diverged"
@@ -31,6 +34,14 @@ def origin_of(path: Path) -> Path | None:
     with suppress(OSError):
         return Path(os.fsdecode((path / ORIGIN).read_bytes()))
     return None
+
+
+def behind_best(path: Path) -> Path:
+    """The checkpoint that a run's `best` names now, since that link moves on. Any other path as it is."""
+    with suppress(OSError):
+        if path.name == BEST:
+            return path.parent / path.readlink()
+    return path
 
 
 def resume_point(path: Path) -> Path | None:
@@ -132,6 +143,22 @@ class RunFolder:
         with reporting_failure(self.path):
             (self.path / DIVERGED).touch()
             self._set_aside(fallback, DIVERGED)
+            if not (self.path / BEST).exists():
+                (self.path / BEST).unlink(missing_ok=True)
+
+    def link_best(self, step: int | None) -> None:
+        """Removes the link if there is no such checkpoint. Raises an `OSError` if no link can be made."""
+        link, partial = self.path / BEST, self.path / (BEST + PARTIAL_SUFFIX)
+        self._lock.confirm()
+        if step is None or not checkpoint_path(self.path, step).exists():
+            if link.is_symlink():
+                link.unlink()
+        elif link.exists() and not link.is_symlink():
+            raise FileExistsError(errno.EEXIST, "something else has that name")
+        elif behind_best(link) != checkpoint_path(self.path, step):
+            partial.unlink(missing_ok=True)
+            partial.symlink_to(checkpoint_path(Path(), step))
+            partial.replace(link)
 
     @property
     def is_lost(self) -> bool:
@@ -162,12 +189,12 @@ class RunFolder:
         with reporting_failure(self.path / CHECKPOINTS):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
 
-    def prune(self, keep: int | None, newest: int, spared: int) -> None:
+    def prune(self, keep: int | None, newest: int, spared: Collection[int | None]) -> None:
         """Counts back from the step that was just written whole."""
         earlier = [path for path in list_checkpoints(self.path) if step_of(path) <= newest]
         for path in earlier[:-keep] if keep else []:
             try:
-                if step_of(path) != spared:
+                if step_of(path) not in spared:
                     path.unlink(missing_ok=True)
             except OSError as error:
                 raise HpcoptError(

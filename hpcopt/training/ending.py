@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hpcopt.errors import DivergenceError, HpcoptError
+from hpcopt.store.checkpoint import checkpoint_path
+from hpcopt.store.run_folder import BEST, behind_best
+from hpcopt.system.console import format_loss
 from hpcopt.training.loop import Loop
 from hpcopt.training.saving import COLLAPSED, NOT_FINITE
 from hpcopt.training.session import Session
@@ -18,6 +21,8 @@ class Ending:
     """Why it failed."""
     whereabouts: str = ""
     """What is saved, and where."""
+    best: str = ""
+    """Which model to use, where that may not be the last."""
 
 
 def finish(session: Session, loop: Loop) -> Ending:
@@ -25,10 +30,13 @@ def finish(session: Session, loop: Loop) -> Ending:
     try:
         loop.run()
         session.engine.raise_read_error()
-        if loop.step < (session.job.settings.max_steps or 0) or loop.evaluation_due:
+        if not loop.is_finished:
             return Ending("stopped", whereabouts=_whereabouts(session, loop, completed=False))
         _check_final_model(session, loop)
-        return Ending("completed", whereabouts=_whereabouts(session, loop, completed=True))
+        whereabouts = _whereabouts(session, loop, completed=True)
+        return Ending(
+            "completed", whereabouts=whereabouts, best=_best(session, loop) if session.folder else ""
+        )
     except DivergenceError as error:
         return Ending("failed", DivergenceError(error.cause, _roll_back(session, loop)))
     except HpcoptError as error:
@@ -72,6 +80,21 @@ def _roll_back(session: Session, loop: Loop) -> str:
         changes += f" --precision {gpu.default_precision if gpu else 'bf16'}"
     start = f"go on from {path}" if path else "start again"
     return f"Lower the rate: add {changes} {_resume_flags(session)} to {start}."
+
+
+def _best(session: Session, loop: Loop) -> str:
+    best, link = loop.saver.evaluations.best, session.path / BEST
+    if best is None:
+        return ""
+    path, keeps = checkpoint_path(session.path, best.step), session.job.settings.keep_best
+    linked = behind_best(link) == path
+    if best.loss == loop.totals.eval_loss:
+        return f"The last step is the best; {link} names it" if linked and best.step == loop.step else ""
+    text = (
+        f"The last step is not the best: step {best.step:,} had a held-out loss of {format_loss(best.loss)}"
+    )
+    place = f"is in {link if linked else path}" if path.exists() else "has no checkpoint"
+    return f"{text}, and {place}" + ("" if keeps else "; --keep-best always keeps the best")
 
 
 def _whereabouts(session: Session, loop: Loop, completed: bool) -> str:

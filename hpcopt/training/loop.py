@@ -33,7 +33,7 @@ class Loop:
         self._strategy, self._world = session.engine.strategy, session.engine.ranks.world
         self._last, self._deadline, resumed = self._settings.max_steps or 0, deadline, session.resumed
         self.step = session.first_step
-        self.totals = Totals(**resumed.state.progress) if resumed else Totals()
+        self.totals = Totals.from_json(resumed.state.progress) if resumed else Totals()
         self._sent_before = self.totals.sent_bytes
         self.saver = Saver(session)
         self.requests = Request.NONE
@@ -50,7 +50,23 @@ class Loop:
         self._skips_in_a_row = 0
         self.unsaved = not self.saver.is_own and self.step > 0
 
+    @property
+    def stopped_early(self) -> bool:
+        """Whether --early-stop ends the run at this step."""
+        patience = self._settings.early_stop
+        return self.step < self._last and self.saver.evaluations.end_run_at(self.step, patience)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stopped_early or (self.step == self._last and not self.evaluation_due)
+
+    @property
+    def _is_best(self) -> bool:
+        """Whether --keep-best wants this step's checkpoint."""
+        return self.step == self.saver.best_step
+
     def run(self) -> None:
+        self.saver.restore_link()
         going = self._begin()
         with self._session.display.training(self.step, self._last):
             while going:
@@ -79,9 +95,11 @@ class Loop:
                 figures, totals.eval_loss = self._strategy.meet(self.step, final=True), None
         if totals.eval_loss is None:
             figures |= self._evaluate_if_due()
+            self.unsaved |= "eval_loss" in figures and (self._is_best or self.stopped_early)
         if self._file and figures:
             self._file.amend(self.step, **{name: finite_or_none(value) for name, value in figures.items()})
-        return not ((self.evaluation_due or self.step == self._last) and self._conclude_period())
+        to_conclude = self.evaluation_due or self.is_finished or (self._is_best and self.unsaved)
+        return not (to_conclude and self._conclude_period())
 
     def _run_period(self) -> bool:
         """Works up to a meeting and holds it. Returns whether to go on."""
@@ -115,7 +133,8 @@ class Loop:
                 return limit, waited
             if self.requests & Request.URGENT:
                 # Slower replicas have no time to catch up, so the checkpoint keeps what the others did ahead.
-                self.unsaved |= not self._strategy.lockstep
+                # That would replace the best model where it has already reached the centre.
+                self.unsaved |= not (self._strategy.lockstep or (self._is_best and self._strategy.one_sided))
                 return min(self._log.last_whole_step(), meeting), waited
             limit = furthest
 
@@ -205,8 +224,15 @@ class Loop:
         if not (self._has_held_out and self._is_due(self._settings.eval_every)):
             self.evaluation_due = False
             return {}
-        self.totals.eval_loss = self._evaluate()
-        return {} if self.evaluation_due else {"eval_loss": self.totals.eval_loss}
+        self.totals.eval_loss = loss = self._evaluate()
+        if self.evaluation_due:
+            return {}
+        evaluations = self.saver.evaluations
+        # Between two exchanges the centre stands still, which says nothing about the run's progress.
+        lags = self.step < self._last and self._strategy.steps_past_centre(self._settings, self.step)
+        if not (lags and evaluations.repeats(loss)):
+            evaluations.add(self.step, loss)
+        return {"eval_loss": loss}
 
     def _evaluate(self) -> float | None:
         """Leaves `evaluation_due` set where an urgent request comes first."""
@@ -218,11 +244,15 @@ class Loop:
         self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
         self._poll_requests()
         loss: float | None = None if outcome.interrupted else finite_or_none(outcome.loss)
-        return loss
+        return self._world.bcast(loss)  # Ranks decide by it, so they must not differ in its last bit.
 
     def _conclude_period(self) -> bool:
         """Saves if that is due, and returns whether the run ends here."""
-        settings, requests, last = self._settings, self.requests, self.step == self._last
+        settings, requests, last = (
+            self._settings,
+            self.requests,
+            self.step == self._last or self.stopped_early,
+        )
         if Request.DIVERGED in requests:
             raise DivergenceError(
                 f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW[settings.precision]} times in "
@@ -230,7 +260,7 @@ class Loop:
             )
         stops = self._announce_stop() or last or (self.step == settings.stop_after and self.unsaved)
         every, seconds = settings.save_interval
-        if (every or seconds) and (stops or Request.SAVE in requests or self._is_due(every)):
+        if (every or seconds) and (stops or self._is_best or Request.SAVE in requests or self._is_due(every)):
             self._save(stops)
             if not stops:
                 for text in warnings_about(self._strategy.totals()):
@@ -242,7 +272,7 @@ class Loop:
 
     def _announce_stop(self) -> bool:
         causes = [cause for request, cause in _STOPS.items() if request in self.requests]
-        if causes and (self.step < self._last or self.evaluation_due):
+        if causes and not self.is_finished:
             self._session.display.say(f"Stopping after step {self.step:,}: {causes[0]}")
         return bool(causes)
 
@@ -252,7 +282,7 @@ class Loop:
             return
         excess = self.saver.excess_loss()
         # A stop saves even such weights, since fp16 may overflow on one sequence and not on the next.
-        if stops or excess != NOT_FINITE:
+        if stops or self._is_best or excess != NOT_FINITE:
             self._count_sent()
             self.saver.save(self.step, excess, self.totals, self._log.ahead())
             self.unsaved = False

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from hpcopt.comm.mailbox import Mailbox
@@ -31,6 +31,10 @@ class Totals:
     loss: float | None = None
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Totals":
+        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from hpcopt.errors import HpcoptError
 from hpcopt.store import snapshot
 from hpcopt.system import signals
 from hpcopt.system.console import Display
+from hpcopt.training.best import check_held_out, warn_if_idle
 from hpcopt.training.deadline import Deadline, seconds_left
 from hpcopt.training.ending import finish
 from hpcopt.training.loop import Loop
@@ -25,6 +26,11 @@ def train(
     """Collective. Returns the summary on every rank. The time limit counts from `started`, a monotonic time."""
     started = time.monotonic() if started is None else started
     display = Display(world.rank == 0 and not quiet)
+    with world.agreed():
+        # A plan or a checkpoint may still bring held-out files.
+        check_held_out(
+            settings, any((settings.val_split, settings.eval_data, settings.plan, settings.resume))
+        )
     with signals.from_the_start(), open_session(settings, world, display) as session:
         with signals.while_training():
             summary, error = _run(session, started)
@@ -39,7 +45,10 @@ def train(
 def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError | None]:
     world, job, display, step = session.engine.ranks.world, session.job, session.display, session.first_step
     size = snapshot.checkpoint_bytes(job) if any(job.settings.save_interval) else 0
-    step_seconds = session.plan_figures["step_s"]
+    step_seconds, held_out = session.plan_figures["step_s"], len(session.corpus.held_out) > 0
+    with world.agreed():
+        check_held_out(job.settings, held_out)
+    warn_if_idle(job.settings, held_out, display.warn)
     session.in_folder(
         lambda folder: check_space(folder, job.settings, step, size, step_seconds, display.warn)
     )
@@ -49,7 +58,7 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
     profile = Profile(session.engine) if job.settings.profile else None
     loop = Loop(session, Deadline(left, size))
     ending = finish(session, loop)
-    summary = summarise(session, ending, loop.step, loop.totals)
+    summary = summarise(session, ending, loop)
     if profile:
         summary["profile"] = profile.gather()
         for line in describe_profile(summary["profile"]):
@@ -59,6 +68,6 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
         session.restore_folder()
         session.in_folder(lambda folder: folder.write_summary(summary))
     if not ending.error:
-        for line in (*describe_summary(summary, display.warn), ending.whereabouts):
+        for line in filter(None, (*describe_summary(summary, display.warn), ending.whereabouts, ending.best)):
             display.say(line)
     return summary, ending.error

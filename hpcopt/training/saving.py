@@ -11,7 +11,8 @@ from hpcopt.engine.runner import Outcome
 from hpcopt.layout.spans import Span
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import RunState, checkpoint_path
-from hpcopt.store.run_folder import RunFolder, resume_point
+from hpcopt.store.run_folder import BEST, RunFolder, resume_point
+from hpcopt.training.best import Evaluations
 from hpcopt.training.metrics import Totals
 from hpcopt.training.session import Session
 
@@ -19,12 +20,15 @@ NOT_FINITE = sys.float_info.max
 """The excess loss of weights whose loss is not finite. JSON has no infinity."""
 COLLAPSED = NOT_FINITE / 2
 """Of weights so large that a norm overflows and returns zeros, which makes the loss that of a uniform guess."""
+EVALUATIONS = "evaluations"
+"""Their key in a checkpoint's `progress`."""
 
 
 class Saver:
     """Finite weights can still be ruined, so each save is probed with a forward pass.
 
-    The *fallback* is the newest checkpoint with the least excess loss. It is never pruned.
+    The *fallback* is the newest checkpoint with the least excess loss. It is never pruned, and under
+    --keep-best neither is the one with the lowest held-out loss.
     """
 
     def __init__(self, session: Session) -> None:
@@ -37,6 +41,48 @@ class Saver:
         self.fallback = (resumed.state.fallback or (resumed.state.step, 0.0)) if resumed else None
         if resumed and not self.is_own:
             self.fallback = (resumed.state.step, 0.0)
+        self.evaluations = self._evaluations_so_far()
+        self._link_failed = False
+
+    def _evaluations_so_far(self) -> Evaluations:
+        """A branch starts counting anew, since the earlier checkpoints are not its own."""
+        if not (resumed := self._session.resumed):
+            return Evaluations()
+        progress = resumed.state.progress
+        if self.is_own and EVALUATIONS in progress:
+            return Evaluations(progress[EVALUATIONS])
+        loss = progress.get("eval_loss")
+        return Evaluations([] if loss is None else [(resumed.state.step, loss)])
+
+    @property
+    def best_step(self) -> int | None:
+        """The step that --keep-best keeps."""
+        return self.evaluations.best_step if self._session.job.settings.keep_best else None
+
+    def restore_link(self) -> None:
+        """Collective. A kill may have come between a checkpoint and its link, or the run has gone back."""
+        session, step = self._session, self.best_step
+        had_link = self.is_own and session.resumed and session.resumed.state.settings.get("keep_best")
+        if session.job.settings.keep_best or had_link:
+            session.in_folder(self._link_best)
+        earlier = step is not None and step < session.first_step
+        if session.folder and earlier and not checkpoint_path(session.path, step or 0).exists():
+            session.display.warn(
+                f"Step {step:,} has the lowest held-out loss so far, but no checkpoint. There is no "
+                f"{session.path / BEST} until a later step does better."
+            )
+
+    def _link_best(self, folder: RunFolder) -> None:
+        """The checkpoint is kept even where there can be no link to it."""
+        try:
+            folder.link_best(self.best_step)
+        except OSError as error:
+            if not self._link_failed:
+                self._session.display.warn(
+                    f"Cannot make the link {folder.path / BEST}: {error.strerror}. The best checkpoint is "
+                    "still kept, and best_step in summary.json names it."
+                )
+            self._link_failed = True
 
     @property
     def is_own(self) -> bool:
@@ -94,7 +140,7 @@ class Saver:
             data_sources=session.corpus.sources,
             optimizers=snapshot.optimizer_states(engine),
             strategy=engine.strategy.totals(),
-            progress=asdict(totals),
+            progress=asdict(totals) | {EVALUATIONS: self.evaluations.all},
             revision=session.source.revision,
             ahead=ahead,
             fallback=fallback,
@@ -103,7 +149,10 @@ class Saver:
         session.in_folder(RunFolder.prepare_checkpoint)
         snapshot.save(engine, path, state, session.tokenizer_files, session.corpus.reference)
         self.step, self.path, self.fallback, self.saved_at = step, path, fallback, time.monotonic()
-        session.in_folder(lambda folder: folder.prune(settings.keep_checkpoints, step, spared=fallback[0]))
+        if settings.keep_best:  # Before pruning, so that the link always leads to a checkpoint.
+            session.in_folder(self._link_best)
+        spared = (fallback[0], self.best_step)
+        session.in_folder(lambda folder: folder.prune(settings.keep_checkpoints, step, spared))
 
     def roll_back(self) -> Path | None:
         """Collective. Sets aside what follows the last sound checkpoint, and returns where a resume will go on."""

@@ -22,7 +22,8 @@ def check_space(
     if not saves:
         return
     if settings.keep_checkpoints:  # An old one is removed only once its successor is whole.
-        saves = min(saves, max(1, settings.keep_checkpoints + 1 - len(list_checkpoints(folder.path))))
+        most = settings.keep_checkpoints + 1 + settings.keep_best
+        saves = min(saves, max(1, most - len(list_checkpoints(folder.path))))
     if free is not None and free < checkpoint_bytes:
         raise InputError(
             f"{folder.path} has {format_bytes(free)} free, and a checkpoint takes {format_bytes(checkpoint_bytes)}.",

@@ -16,8 +16,8 @@ from hpcopt.plan.memory import savings
 from hpcopt.strategy.advice import describe_totals, warnings_about
 from hpcopt.system.console import format_loss, format_seconds
 from hpcopt.training.ending import Ending
+from hpcopt.training.loop import Loop
 from hpcopt.training.memory_report import describe_memory, rank_report
-from hpcopt.training.metrics import Totals
 from hpcopt.training.session import Session
 
 
@@ -31,18 +31,22 @@ def versions() -> dict[str, str]:
     }
 
 
-def summarise(session: Session, ending: Ending, step: int, totals: Totals) -> dict[str, Any]:
+def summarise(session: Session, ending: Ending, loop: Loop) -> dict[str, Any]:
     """Collective; every rank gets the same."""
     engine, job, world = session.engine, session.job, session.engine.ranks.world
     ranks = world.allgather({"host": platform.node(), **asdict(engine.part.position), **rank_report(engine)})
     strategy, fallbacks = engine.strategy.totals(), world.allgather(engine.backend.fallbacks)
+    totals, best = loop.totals, loop.saver.evaluations.best
 
     def assemble() -> dict[str, Any]:
         return {
             "status": ending.status,
             **({"error": str(ending.error)} if ending.error else {}),
-            "steps": step,
+            "steps": loop.step,
+            "stopped_early": loop.stopped_early,
             **asdict(totals),
+            "best_step": best.step if best else None,
+            "best_eval_loss": best.loss if best else None,
             "tokens_per_s": totals.tokens / totals.seconds if totals.seconds else 0.0,
             "parameters": job.spec.parameters,
             "trainable_parameters": job.whole_table.trained_parameters,
@@ -77,6 +81,12 @@ def describe_summary(summary: Mapping[str, Any], warn: Callable[[str], None]) ->
         yield f"Updates skipped for a gradient that was not finite: {summary['skipped']:,}"
     if summary["without_targets"]:
         yield f"Steps without a target: {summary['without_targets']:,}"
+    if summary["stopped_early"]:
+        patience, steps = summary["settings"]["early_stop"], summary["settings"]["max_steps"]
+        yield (
+            f"--early-stop {patience} ended the run before step {steps:,}, since the held-out loss no longer "
+            "fell; a resume with a higher count goes on"
+        )
     completed = summary["status"] == "completed"
     held_out = ""
     if completed and summary["eval_loss"] is not None:

@@ -1,0 +1,78 @@
+"""Which step had the lowest held-out loss, and whether the run still improves."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hpcopt.config.settings import Settings, flag
+from hpcopt.errors import InputError
+
+_FLAGS = ("keep_best", "early_stop")
+
+
+class Evaluation(NamedTuple):
+    step: int
+    loss: float | None
+    """None if it was not finite."""
+
+
+class Evaluations:
+    """The same on every rank, and stored in each checkpoint. The loss before training is not among them."""
+
+    def __init__(self, stored: Iterable[Sequence[Any]] = ()) -> None:
+        self.all: list[Evaluation] = []
+        self.best: Evaluation | None = None
+        """The earliest with the lowest loss."""
+        self.since_best = 0
+        for step, loss in stored:
+            self.add(step, loss)
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best.step if self.best else None
+
+    def add(self, step: int, loss: float | None) -> None:
+        if self.all and self.all[-1].step == step:  # A final exchange has replaced that step's model.
+            before = Evaluations(self.all[:-1])
+            self.all, self.best, self.since_best = before.all, before.best, before.since_best
+        self.all.append(Evaluation(step, loss))
+        lowest = self.best.loss if self.best and self.best.loss is not None else math.inf
+        if loss is not None and loss < lowest:
+            self.best, self.since_best = self.all[-1], 0
+        else:
+            self.since_best += 1
+
+    def repeats(self, loss: float | None) -> bool:
+        return bool(self.all) and loss is not None and loss == self.all[-1].loss
+
+    def end_run_at(self, step: int, patience: int) -> bool:
+        """Only an evaluated step can be the end, so that the final model has a held-out loss."""
+        return 0 < patience <= self.since_best and self.all[-1].step == step
+
+
+def _asked(settings: Settings) -> list[str]:
+    return [name for name in _FLAGS if getattr(settings, name)]
+
+
+def check_held_out(settings: Settings, held_out: bool) -> None:
+    for name in _asked(settings):
+        if name in settings.given and not held_out:
+            raise InputError(
+                f"{flag(name)} compares held-out losses, and nothing is held out.",
+                "Give --eval-data or a larger --val-split, or drop it.",
+            )
+
+
+def warn_if_idle(settings: Settings, held_out: bool, warn: Callable[[str], None]) -> None:
+    every, steps = settings.eval_every, settings.max_steps or 0
+    count = -(-steps // every) if every else 1
+    # The first evaluation sets the best, and the last ends the run anyway.
+    needed = {"keep_best": 2, "early_stop": settings.early_stop + 2}
+    for name in _asked(settings):
+        if not held_out:
+            warn(f"{flag(name)} does nothing here: nothing is held out.")
+        elif count < needed[name]:
+            warn(
+                f"{flag(name)} does nothing here: it needs {needed[name]:,} held-out losses, and the run has "
+                f"{count:,}. Evaluate more often with --eval-every."
+            )
