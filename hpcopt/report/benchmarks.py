@@ -116,7 +116,7 @@ def _slowest(figures: Sequence[Figure], title: str) -> Bars | None:
     if len(figures) > _MOST_BARS:
         rows.append(("median", {"median": statistics.median(figure.value for figure in figures)}))
         caption = f"The slowest {_MOST_BARS} of {len(figures):,}."
-    return stacked_bars(title, rows, _shown(figures[0].unit), caption, "median")
+    return stacked_bars(title, rows, _shown(figures[0].unit), caption)
 
 
 def _disk(benchmark: Benchmark) -> Bars | None:

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from operator import add
 from pathlib import Path
@@ -11,16 +11,17 @@ from typing import IO, Any
 
 import h5py
 
+from hpcopt.config.settings import Settings
 from hpcopt.data.json_file import read_json_file
-from hpcopt.errors import InputError
+from hpcopt.errors import HpcoptError, InputError
 from hpcopt.store.bench_file import Benchmark, read_benchmark
 from hpcopt.store.plan_file import StoredPlan, read_plan
-from hpcopt.store.run_folder import METRICS, SUMMARY
+from hpcopt.store.run_folder import METRICS, PLAN, SUMMARY
 
 _REMEDY = "Name run folders, plan files or the JSON of `hpcopt bench`."
 _AXES = ("step", "tokens", "seconds")
 _FIGURES = (
-    *("loss", "eval_loss", "tokens_per_s", "grad_norm"),
+    *("loss", "eval_loss", "tokens_per_s", "grad_norm", "learning_rate"),
     *("staleness_mean", "staleness_max", "spread", "centre_moved"),
 )
 MOST_MEANS = 4096
@@ -54,9 +55,12 @@ class Series:
 class Run:
     summary: dict[str, Any]
     """Empty while the run goes on, or if it was killed."""
+    settings: Settings | None = None
     steps: int = 0
     last: dict[str, float] = field(default_factory=dict)
     """The latest finite value of each figure, with `seconds` of training so far."""
+    best: tuple[float, float] | None = None
+    """The lowest held-out loss, and its step."""
     comm_seconds: float = 0.0
     bad_lines: int = 0
     first_bad_line: int = 0
@@ -70,6 +74,8 @@ class Run:
         for name in self._series.keys() & line.keys():
             self._series[name].add(*place, line[name])
             self.last[name] = line[name]
+        if "eval_loss" in line and not (self.best and self.best[0] <= line["eval_loss"]):
+            self.best = line["eval_loss"], line["step"]
 
     def points(self, x: str, y: str) -> list[tuple[float, float]]:
         return self._series[y].means(x) if y else []
@@ -125,8 +131,19 @@ def _read(path: Path) -> Input:
     return read_benchmark(path)
 
 
+def _settings(folder: Path, summary: Mapping[str, Any]) -> Settings | None:
+    """A run has its plan before it has a summary."""
+    if "settings" in summary:
+        with reporting_misfits(str(folder / SUMMARY)):
+            return Settings.from_json(summary["settings"])
+    with suppress(HpcoptError):
+        return read_plan(folder / PLAN).settings
+    return None
+
+
 def _read_run(folder: Path) -> Run:
-    run, path = Run(read_json_file(folder / SUMMARY) if (folder / SUMMARY).exists() else {}), folder / METRICS
+    summary = read_json_file(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    run, path = Run(summary, _settings(folder, summary)), folder / METRICS
     try:
         with path.open("rb") as file:
             for number, line in enumerate(_lines(file), 1):

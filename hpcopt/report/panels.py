@@ -1,7 +1,8 @@
 """The parts of a page, as data. Only the template turns their text into HTML, and it escapes all of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 from hpcopt.store.bench_tables import Table
 
@@ -9,9 +10,35 @@ from hpcopt.store.bench_tables import Table
 COLOURS = ("#4477aa", "#ee6677", "#228833", "#ccbb44", "#aa3377", "#66ccee", "#ee7733", "#009988", "#332288")
 GREY = "#aab0b8"
 
+_MEMORY = ("weights", "gradients", "optimizer", "strategy", "activations", "scratch", "communication")
+_TIME = (
+    "computing",
+    "recompute",
+    "update",
+    "offload",
+    "tensor parallel",
+    "between stages",
+    "between replicas",
+)
+_CATEGORIES = {
+    **dict(zip(_MEMORY, COLOURS, strict=False)),
+    **dict(zip((*_TIME, "pipeline bubble"), COLOURS, strict=False)),
+    **dict.fromkeys(("runtime", "other", "median"), GREY),
+    "measured peak": "#59636e",
+}
+"""Each has its colour in every panel of every report."""
+
 
 def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
+
+
+def _colours_of(parts: Iterable[str]) -> dict[str, str]:
+    """Parts that are no category, such as operations, get the colours that are left. Grey comes last."""
+    ordered = sorted(dict.fromkeys(parts), key=lambda part: _CATEGORIES.get(part, COLOURS[0]) not in COLOURS)
+    taken = {_CATEGORIES.get(part) for part in ordered}
+    free = cycle([shade for shade in COLOURS if shade not in taken] or COLOURS)
+    return {part: _CATEGORIES.get(part) or next(free) for part in ordered}
 
 
 @dataclass(frozen=True)
@@ -53,7 +80,7 @@ class Section:
     subtitle: str = ""
     alerts: Sequence[str] = ()
     tiles: Sequence[tuple[str, str]] = ()
-    overview: Table | None = None
+    overview: Sequence[Table | None] = ()
     panels: Sequence[Curves | Bars | None] = ()
     """None has nothing to show."""
     details: Sequence[Table] = ()
@@ -65,7 +92,6 @@ def stacked_bars(
     rows: Sequence[tuple[str, Mapping[str, float]]],
     show: Callable[[float], str],
     caption: str = "",
-    grey: str = "",
     to_scale: bool = True,
 ) -> Bars | None:
     """Each row's parts, end to end. Unless `to_scale`, every bar fills the width."""
@@ -73,9 +99,7 @@ def stacked_bars(
     rows = [(name, parts) for name, parts in rows if parts]
     if not rows:
         return None
-    names = list(dict.fromkeys(part for _, parts in rows for part in parts))
-    colours = {part: colour(index) for index, part in enumerate(part for part in names if part != grey)}
-    colours |= {grey: GREY} if grey in names else {}
+    colours = _colours_of(part for _, parts in rows for part in parts)
     longest, bars = max(sum(parts.values()) for _, parts in rows), []
     for name, parts in rows:
         total = sum(parts.values())

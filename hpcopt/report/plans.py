@@ -12,6 +12,7 @@ from hpcopt.store.bench_tables import Table
 from hpcopt.store.plan_file import StoredPlan
 
 _TIMES = {
+    "compute": "computing",
     "tp": "tensor parallel",
     "pp": "between stages",
     "dp": "between replicas",
@@ -34,11 +35,9 @@ def plans_section(plans: Mapping[str, StoredPlan]) -> Section:
         kind="Plan",
         title=next(iter(plans)) if len(plans) == 1 else f"{len(plans)} plans",
         subtitle="Predictions, not measurements.",
-        overview=Table("", header, overview),
+        overview=[Table("", header, overview)],
         panels=[
-            stacked_bars(
-                "Planned memory", memory, format_bytes, "The fullest rank of each stage.", "runtime"
-            ),
+            stacked_bars("Planned memory", memory, format_bytes, "The fullest rank of each stage."),
             stacked_bars("Predicted time of a step", times, show_seconds, to_scale=False),
         ],
         notes=commands,

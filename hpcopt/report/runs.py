@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from hpcopt.layout.buffers import format_bytes
+from hpcopt.report.differences import differences
 from hpcopt.report.inputs import Run, reporting_misfits
 from hpcopt.report.panels import Bars, Curves, Section, colour, stacked_bars
 from hpcopt.report.plots import Axis, Line, curves
@@ -49,6 +50,7 @@ def runs_section(runs: Runs) -> Section:
         "sent",
         "loss",
         "held out",
+        "best",
     ]
     longest = max((run.last["seconds"] for run in runs.values() if run.steps), default=0)
     unit, scale = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
@@ -56,14 +58,15 @@ def runs_section(runs: Runs) -> Section:
         kind="Training",
         title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
         alerts=_from_each(runs, _alerts),
-        overview=Table("", header, _from_each(runs, _overview)),
+        overview=[Table("", header, _from_each(runs, _overview)), differences(runs)],
         panels=[
             _loss(runs, "Loss against tokens", "tokens", Axis("tokens")),
             _loss(runs, "Loss against time", "seconds", Axis(f"{unit} of training"), scale),
+            _by_step(runs, "Learning rate", "learning_rate", ""),
+            _by_step(runs, "Gradient norm", "grad_norm", "before clipping"),
             _step_time(runs),
             _memory(runs),
             _by_step(runs, "Speed", "tokens_per_s", "tokens/s"),
-            _by_step(runs, "Gradient norm", "grad_norm", "before clipping"),
             _by_step(
                 runs, "Staleness", "staleness_mean", "pushes since the pull", "staleness_max", "the most"
             ),
@@ -94,7 +97,8 @@ def _overview(name: str, run: Run) -> Iterator[list[str]]:
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
     ends = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "eval_loss")]
     sent = format_bytes(summary["sent_bytes"]) if summary.get("sent_bytes") else ""
-    yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends]
+    best = "{:.4f} at step {:,}".format(*run.best) if run.best else ""
+    yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends, best]
 
 
 def _loss(runs: Runs, title: str, key: str, x: Axis, scale: float = 1) -> Curves | None:
@@ -150,7 +154,7 @@ def _step_time(runs: Runs) -> Bars | None:
     caption = "The mean step."
     if any("computing" in parts for _, parts in rows):
         caption += " Training with --profile splits computing by operation."
-    return stacked_bars("Where a step's time goes", merged, show_seconds, caption, _OTHER, False)
+    return stacked_bars("Where a step's time goes", merged, show_seconds, caption, to_scale=False)
 
 
 def _memory_rows(name: str, run: Run) -> Iterator[BarRow]:
@@ -163,7 +167,7 @@ def _memory_rows(name: str, run: Run) -> Iterator[BarRow]:
 
 def _memory(runs: Runs) -> Bars | None:
     rows = _from_each(runs, _memory_rows)
-    return stacked_bars("Memory, planned and measured", rows, format_bytes, "The fullest rank.", _MEASURED)
+    return stacked_bars("Memory, planned and measured", rows, format_bytes, "The fullest rank.")
 
 
 def _profile_table(name: str, run: Run) -> Iterator[Table]:

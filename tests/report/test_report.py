@@ -1,11 +1,13 @@
 import json
 import re
 from html.parser import HTMLParser
+from typing import get_args
 
 import pytest
 
 from hpcopt.cli.main import main
-from hpcopt.layout.buffers import format_bytes
+from hpcopt.layout.buffers import Category, format_bytes
+from hpcopt.report.differences import differences
 from hpcopt.report.inputs import MOST_MEANS, read_inputs
 from hpcopt.report.panels import stacked_bars
 from hpcopt.report.plots import MOST_POINTS, thinned
@@ -18,12 +20,14 @@ NAME = '_<script>$\\frac{a$ & "q" {{ 7*7 }} 模型'
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.texts = [], [], []
+        self.tags, self.links, self.texts, self.pieces = [], [], [], []
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
+        if tag == "span" and "title" in (named := dict(attributes)):
+            self.pieces.append((named["title"].partition(":")[0], named["style"].split()[-1]))
 
     def handle_data(self, text):
         self.texts.append(text.strip())
@@ -56,6 +60,9 @@ def test_real_runs_and_plans_fill_every_panel(train, report, tmp_path):
         *("Loss against tokens", "Loss against time", "Where a step's time goes", "Staleness", "Spread"),
         *(
             "Pushes by staleness",
+            "Learning rate",
+            "Gradient norm",
+            "Settings that differ",
             "Memory, planned and measured",
             "Planned memory",
             "Predicted time of a step",
@@ -66,6 +73,33 @@ def test_real_runs_and_plans_fill_every_panel(train, report, tmp_path):
         format_bytes(max(rank["peak_bytes"] for rank in easgd.summary["ranks"])),
     }
     assert page.links and all(link.startswith("#") for link in page.links)
+    names, colours = [name for name, _ in page.pieces], dict(page.pieces)
+    assert min(map(names.count, ("weights", "activations", "runtime", "computing"))) > 2
+    assert all(colours[name] == colour for name, colour in page.pieces)
+
+
+def test_only_settings_that_differ_and_take_effect_are_listed(train):
+    values = {"max_steps": 2, "learning_rate": 0.01}
+    runs = [train(**values), train(**values, optimizer="sgd", nesterov=True), train(**values | {"seed": 7})]
+    (runs[2].folder / "summary.json").unlink()  # As while it runs.
+    inputs = read_inputs([str(run.folder) for run in runs])
+    assert differences(inputs).rows == [
+        ["--seed", "0", "0", "7"],
+        ["--optimizer", "adamw", "sgd", "adamw"],
+        ["--weight-decay", "0.01", "0.0001", "0.01"],
+        ["--nesterov", "", "on", ""],
+    ]
+    name, first = next(iter(inputs.items()))
+    assert differences({name: first}) is None
+    assert [rate for _, rate in first.points("step", "learning_rate")] == runs[0].column("learning_rate")
+
+
+def test_the_lowest_held_out_loss_is_named(report, tmp_path):
+    lines = (
+        {"step": n, "tokens": n, "step_s": 1, "eval_loss": x} for n, x in enumerate((3, 2, 2, None, 4), 1)
+    )
+    folder = _run_folder(tmp_path / "run", 0, "".join(json.dumps(line) + "\n" for line in lines))
+    assert {"4.0000", "2.0000 at step 2"} <= set(report(folder).texts)
 
 
 def test_names_stay_text(report, tmp_path):
@@ -143,6 +177,21 @@ def test_bars_share_one_scale():
     bars = stacked_bars("", [("a", {"x": 1, "y": 3}), ("b", {"y": 2, "z": 0})], str).bars
     assert [[piece.percent for piece in bar.pieces] for bar in bars] == [[25, 75], [50]]
     assert bars[0].pieces[1].colour == bars[1].pieces[0].colour
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [*get_args(Category), "runtime", "measured peak"],
+        [*"abcde", "computing", "communication", "other"],
+    ],
+)
+def test_a_category_has_one_colour_which_nothing_beside_it_shares(parts):
+    def colours(names):
+        return {name: c for name, c, _ in stacked_bars("", [("", dict.fromkeys(names, 1))], str).legend}
+
+    assert len(set(colours(parts).values())) == len(parts)
+    assert colours(parts[-3:][::-1]).items() <= colours(parts).items()
 
 
 @pytest.mark.parametrize(

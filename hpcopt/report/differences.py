@@ -1,0 +1,43 @@
+"""The settings in which runs differ."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hpcopt.config.settings import OPTIONS, Settings, flag
+from hpcopt.report.inputs import Run, reporting_misfits
+from hpcopt.store.bench_tables import Table
+
+_BOOKKEEPING = ("output_dir", "resume", "plan")
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)
+
+
+def _in_effect(settings: Settings) -> dict[str, str]:
+    """Without those that the run's method, optimizer or strategy ignores."""
+    return {
+        name: _show(entry.value)
+        for name, entry in settings.entries.items()
+        if name not in _BOOKKEEPING and all(need.holds(settings) for need in OPTIONS[name].needs)
+    }
+
+
+def differences(runs: Mapping[str, Run]) -> Table | None:
+    """A setting that only some runs use is shown if a user gave it."""
+    values, given = dict[str, dict[str, str]](), set[str]()
+    for name, run in runs.items():
+        if run.settings:
+            with reporting_misfits(f"The summary of {name}"):
+                values[name] = _in_effect(run.settings)
+                given |= run.settings.given
+    rows = []
+    for setting in OPTIONS:
+        cells = [own.get(setting, "") for own in values.values()]
+        if len(set(cells) if setting in given else set(cells) - {""}) > 1:
+            rows.append([flag(setting), *cells])
+    return Table("Settings that differ", ["", *values], rows) if rows else None
