@@ -44,6 +44,17 @@ def behind_best(path: Path) -> Path:
     return path
 
 
+def named_by_user(path: Path) -> Path:
+    """Like `behind_best`, but explains a run's `best` that is not there."""
+    if path.name == BEST and not path.exists() and holds_run(path.parent):
+        raise InputError(
+            f"There is no {path}: the run had no --keep-best, has no held-out loss yet, or has lost that "
+            "checkpoint.",
+            f"Name a file in {path.parent / CHECKPOINTS}; best_step in {SUMMARY} is the best step.",
+        )
+    return behind_best(path)
+
+
 def resume_point(path: Path) -> Path | None:
     own = list_checkpoints(path)
     return own[-1] if own else origin_of(path)

@@ -20,10 +20,10 @@ from hpcopt.store.run_folder import (
     PLAN,
     PULSE,
     RunFolder,
-    behind_best,
     has_diverged,
     has_finished,
     holds_run,
+    named_by_user,
     origin_of,
     resume_point,
 )
@@ -66,7 +66,7 @@ def _same_file(path: Path, other: Path | None) -> bool:
 def _candidates(settings: Settings, folder: Path) -> list[Path]:
     """Newest first. Refuses whatever would overwrite a run."""
     own, origin = list_checkpoints(folder), origin_of(folder)
-    named = None if settings.resume in (None, "auto") else behind_best(user_path(str(settings.resume)))
+    named = None if settings.resume in (None, "auto") else named_by_user(user_path(str(settings.resume)))
     if named and named.is_dir():
         raise InputError(f"--resume {named} is a folder.", f"Use --resume auto --output-dir {named}.")
     # The command that made a branch goes on with it, even once the other run has pruned that checkpoint.
