@@ -78,6 +78,7 @@ def test_real_runs_and_plans_fill_every_panel(train, report, tmp_path):
     assert all(colours[name] == colour for name, colour in page.pieces)
 
 
+@pytest.mark.long
 def test_only_settings_that_differ_and_take_effect_are_listed(train):
     values = {"max_steps": 2, "learning_rate": 0.01}
     runs = [train(**values), train(**values, optimizer="sgd", nesterov=True), train(**values | {"seed": 7})]
