@@ -35,6 +35,10 @@ class Deadline:
         self._save = seconds if self.save_is_guessed else max(self._save, seconds)
         self.save_is_guessed = False
 
+    @property
+    def seconds_to_spare(self) -> float:
+        return self._end - self._clock() - _SECONDS_TO_EXIT
+
     def is_near(self, steps_to_evaluation: int) -> bool:
         """Whether less is left than two steps, two saves, and what else may come before the next save."""
         reserve = 2 * (max(self.steps, default=0.0) + self._save) + self.meeting + _SECONDS_TO_EXIT

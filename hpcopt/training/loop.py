@@ -12,6 +12,7 @@ from hpcopt.strategy.base import Figures, Work
 from hpcopt.system import signals
 from hpcopt.system.console import format_loss
 from hpcopt.training.deadline import Deadline
+from hpcopt.training.loggers.processes import Loggers
 from hpcopt.training.meetings import Meetings, Request
 from hpcopt.training.metrics import MetricsLog, Result, Totals, finite_or_none
 from hpcopt.training.saving import NOT_FINITE, Saver
@@ -45,6 +46,7 @@ class Loop:
         self._done_ahead = self._log.restore(
             resumed.state.ahead if resumed and resumed.keeps_replicas else []
         )
+        self.loggers = Loggers(session)
         self._meetings = Meetings(session.engine.ranks, self._strategy.lockstep)
         self._engine.interrupt.requested = self._is_interrupted
         self._skips_in_a_row = 0
@@ -68,6 +70,7 @@ class Loop:
     def run(self) -> None:
         self.saver.restore_link()
         going = self._begin()
+        self.loggers.start(self.totals.initial_eval_loss)
         with self._session.display.training(self.step, self._last):
             while going:
                 going = self._run_period()

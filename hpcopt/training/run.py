@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from hpcopt.comm.group import Group
+from hpcopt.config.rules import check_values
 from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError
 from hpcopt.store import snapshot
@@ -12,7 +13,8 @@ from hpcopt.system import signals
 from hpcopt.system.console import Display
 from hpcopt.training.best import check_held_out, warn_if_idle
 from hpcopt.training.deadline import Deadline, seconds_left
-from hpcopt.training.ending import finish
+from hpcopt.training.ending import Ending, finish
+from hpcopt.training.loggers.processes import check_loggers
 from hpcopt.training.loop import Loop
 from hpcopt.training.profile import Profile, describe_profile
 from hpcopt.training.session import Session, open_session
@@ -27,6 +29,9 @@ def train(
     started = time.monotonic() if started is None else started
     display = Display(world.rank == 0 and not quiet)
     with world.agreed():
+        check_values(settings)
+        if world.rank == 0:
+            check_loggers(settings)
         # A plan or a checkpoint may still bring held-out files.
         check_held_out(
             settings, any((settings.val_split, settings.eval_data, settings.plan, settings.resume))
@@ -56,18 +61,27 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
     session.in_folder(lambda folder: folder.begin(step))
     left = world.once(lambda: seconds_left(job.settings.time_limit, time.monotonic() - started, display.warn))
     profile = Profile(session.engine) if job.settings.profile else None
-    loop = Loop(session, Deadline(left, size))
-    ending = finish(session, loop)
-    summary = summarise(session, ending, loop)
-    if profile:
-        summary["profile"] = profile.gather()
-        for line in describe_profile(summary["profile"]):
-            display.say(line)
-    # The cause of a failure, such as a full disk, matters more than the summary that it also prevents.
-    with suppress(*[HpcoptError] if ending.error else []):
-        session.restore_folder()
-        session.in_folder(lambda folder: folder.write_summary(summary))
+    deadline, status = Deadline(left, size), "failed"
+    loop = Loop(session, deadline)
+    try:
+        ending = finish(session, loop)
+        summary, status = _write_summary(session, ending, loop, profile), ending.status
+    finally:
+        loop.loggers.close(status, deadline.seconds_to_spare)
     if not ending.error:
         for line in filter(None, (*describe_summary(summary, display.warn), ending.whereabouts, ending.best)):
             display.say(line)
     return summary, ending.error
+
+
+def _write_summary(session: Session, ending: Ending, loop: Loop, profile: Profile | None) -> dict[str, Any]:
+    summary = summarise(session, ending, loop)
+    if profile:
+        summary["profile"] = profile.gather()
+        for line in describe_profile(summary["profile"]):
+            session.display.say(line)
+    # The cause of a failure, such as a full disk, matters more than the summary that it also prevents.
+    with suppress(*[HpcoptError] if ending.error else []):
+        session.restore_folder()
+        session.in_folder(lambda folder: folder.write_summary(summary))
+    return summary
