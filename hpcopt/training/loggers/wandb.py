@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import textwrap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -61,7 +62,7 @@ class Wandb:
             try:
                 return wandb.init(config=config, resume="allow", allow_val_change=True)
             except Exception as error:  # No key, no network, no permission: each has its own type.
-                cause = " ".join(str(error).split()).rstrip(".")
+                cause = textwrap.shorten(str(error), 160).rstrip(".")  # It may quote a whole web page.
                 warn(
                     f"wandb cannot log online ({cause}), so it logs offline. WANDB_MODE=offline skips the try."
                 )
