@@ -10,18 +10,18 @@ from hpcopt.store.bench_tables import Table
 _BOOKKEEPING = ("output_dir", "resume", "plan")
 
 
-def _show(value: Any) -> str:
+def _show(name: str, value: Any) -> str:
+    if value is None or value == ():
+        return OPTIONS[name].default_text or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
-    if isinstance(value, tuple):
-        return " ".join(map(str, value)) or "none"
-    return "none" if value is None else str(value)
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _in_effect(settings: Settings) -> dict[str, str]:
     """Without those that the run's method, optimizer or strategy ignores."""
     return {
-        name: _show(entry.value)
+        name: _show(name, entry.value)
         for name, entry in settings.entries.items()
         if name not in _BOOKKEEPING and all(need.holds(settings) for need in OPTIONS[name].needs)
     }
