@@ -26,6 +26,7 @@ from hpcopt.store.hf.first_weights import first_weights
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
 from hpcopt.store.hf.source import ModelSource, NoModelError, check_revision, find_model
 from hpcopt.store.hf.weights import base_weights
+from hpcopt.store.run_folder import has_finished, named_by_user
 from hpcopt.system.paths import user_path
 
 
@@ -65,7 +66,8 @@ class TrainedModel:
     def description(self) -> str:
         text = self.name
         if self.checkpoint and self.checkpoint.state.step < (self.settings.max_steps or 0):
-            text += f" (unfinished: step {self.checkpoint.state.step:,} of {self.settings.max_steps:,})"
+            state = "" if has_finished(self.checkpoint.path.parent.parent) else "unfinished: "
+            text += f" ({state}step {self.checkpoint.state.step:,} of {self.settings.max_steps:,})"
         if self.checkpoint and (lag := self.checkpoint.steps_past_centre):
             text += f", whose centre is that of step {self.checkpoint.state.step - lag:,}"
         if self.has_adapters:
@@ -127,7 +129,7 @@ def open_model(
     """
     if "" in (name, base, revision):
         raise InputError("A model's name is empty; is a shell variable unset? Give it a value.")
-    if path := _find_checkpoint(user_path(name)):
+    if path := _find_checkpoint(named_by_user(user_path(name))):
         with closing(Checkpoint(path)) as checkpoint:
             model = _on_base(_from_checkpoint(checkpoint), base, revision)
             if verify:
