@@ -24,6 +24,7 @@ def test_it_starts_undecided_and_comes_to_prefer_the_chosen_answers(train):
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5) and first["targets"] == 6
     assert run.summary["initial_eval_loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert last["loss"] < 0.5 and last["reward_accuracy"] > 0.8 and last["reward_margin"] > 0.5
+    assert 0 <= last["eval_reward_accuracy"] <= 1 and last["eval_reward_margin"] != last["reward_margin"]
 
 
 @pytest.mark.long
