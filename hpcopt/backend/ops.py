@@ -51,6 +51,15 @@ class Examples:
 
 
 @dataclass(frozen=True)
+class CacheRows:
+    """Where the sequence of each token lies in a KV cache."""
+
+    edges: NDArray[np.int32]
+    """On the host, [tokens, 2]: the sequence's first row, and the row after the token's own."""
+    device_edges: Array
+
+
+@dataclass(frozen=True)
 class AdamWStep:
     learning_rate: float
     beta1: float
@@ -199,6 +208,14 @@ class Ops(Protocol):
     ) -> None:
         """Overwrites `d_qkv`."""
 
+    def cached_attention(
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
+    ) -> None:
+        """Each token's queries attend to the last `window` of its `rows` (0 is all).
+
+        A row of `cache` holds a token's keys, then its values. Those in `qkv` are not read.
+        """
+
     def swiglu(self, gate_up: Array, out: Array) -> None:
         """out = silu(gate) * up, where `gate_up` holds the gate's columns and then the up's."""
 
@@ -217,6 +234,12 @@ class Ops(Protocol):
         """Adds the rows' losses to fp64 `loss[0]`, from every shard's `stats` [shards, rows, 2].
 
         With a `scale`, writes scale * (softmax - one-hot) over `logits`. Every row has a target.
+        """
+
+    def argmax(self, logits: Array, first_token: int, best: Array) -> None:
+        """Each row of fp32 `best` [rows, 2] gets the largest logit of one vocabulary shard, and its token.
+
+        The first among equals counts.
         """
 
     def dropout(self, x: Array, mask: DropoutMask, out: Array, accumulate: bool = False) -> None:

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cpu.scratch import KEYS
-from hpcopt.backend.cuda.scratch import CUDNN_TILE, TILE_TOKENS
+from hpcopt.backend.cuda.scratch import CACHE_TILE, CUDNN_TILE, TILE_TOKENS
 from hpcopt.backend.ops import (
     NF4_BLOCK,
     OPERATIONS,
     AdamWStep,
     Array,
+    CacheRows,
     DropoutMask,
     Examples,
     Heads,
@@ -209,6 +210,15 @@ class _Cases:
             )
             yield Case(calls, private=lse, rounds_midway=True)
 
+    def cached_attention(self) -> Iterator[Case]:
+        """Sequences that span two tiles of keys, a part of one, and a single key."""
+        heads, longest = self.heads, max(KEYS, CACHE_TILE) + 5
+        edges = np.array([(1, 1 + longest), (9, 30), (0, 1)], INT32)[: self.tokens]
+        cache = self.noise(longest + 2, 2 * heads.kv * heads.dim)
+        inputs = self.noise(len(edges), heads.width), heads, cache, CacheRows(edges, edges)
+        for window in self.sizes.windows:
+            yield _call("cached_attention", *inputs, window, self.noise(len(edges), heads.query_width))
+
     def swiglu(self) -> Iterator[Case]:
         gate_up = self.noise(self.tokens, 2 * self.width, spread=3)
         yield _call("swiglu", gate_up, self.noise(self.tokens, self.width))
@@ -228,6 +238,11 @@ class _Cases:
             logits, stats = self.logits(), self.fp32(shards, self.tokens, 2)
             ReferenceOps().logit_stats(*logits, stats[-1])
             yield _call("cross_entropy", *logits, stats, scale, np.full(1, 3.0))
+
+    def argmax(self) -> Iterator[Case]:
+        logits = self.logits()[0]
+        for values in (logits, np.minimum(np.rint(logits.astype(FP32)), 2) - 9):  # ties, all below zero
+            yield _call("argmax", values.astype(self.dtype), 7, self.fp32(self.tokens, 2))
 
     def dropout(self) -> Iterator[Case]:
         mask = DropoutMask(0xDEADBEEF, 0.3, self.indices(2**31 - 1), 5)
@@ -318,7 +333,7 @@ def run(case: Case, provider: object, copy: Callable[[Host], Array]) -> dict[str
         if isinstance(value, Columns):
             view = place(value.base, name)[:, value.columns]
             return view.T if value.transposed else view
-        if isinstance(value, Examples | DropoutMask | Nf4Matrix):
+        if isinstance(value, Examples | CacheRows | DropoutMask | Nf4Matrix):
             moved = [field.name for field in fields(value) if field.name != "edges"]
             return replace(value, **{part: place(getattr(value, part), f"{name}.{part}") for part in moved})
         if not isinstance(value, np.ndarray):

@@ -7,7 +7,7 @@ from hpcopt.backend.cpu.arguments import KINDS, has_rows
 from hpcopt.backend.cpu.blocking import cut_matmul
 from hpcopt.backend.cpu.pool import Pool
 from hpcopt.backend.cpu.scratch import PARTS_PER_THREAD
-from hpcopt.backend.ops import AdamWStep, Array, DropoutMask, Examples, Heads, Nf4Matrix, SgdStep
+from hpcopt.backend.ops import AdamWStep, Array, CacheRows, DropoutMask, Examples, Heads, Nf4Matrix, SgdStep
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import BYTE, FP32
 from hpcopt.layout.codec import Codec
@@ -132,6 +132,12 @@ class FusedOps:
         self._attend(qkv, heads, examples, window, shares, out, lse, d_out, d_qkv)
         self._run("unpack_d_keys", self._parts(qkv), self._d_keys, shares, heads.kv, heads.dim, d_qkv)
 
+    def cached_attention(
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
+    ) -> None:
+        parts, layout = min(self._most_parts, len(qkv) * heads.queries) or 1, (heads.kv, heads.dim)
+        self._run("cached_attention", parts, qkv, *layout, cache, rows.edges, window, out, self._tiles)
+
     def swiglu(self, gate_up: Array, out: Array) -> None:
         self._run("swiglu", self._parts(gate_up), gate_up, out)
 
@@ -150,6 +156,9 @@ class FusedOps:
             "cross_entropy", parts, logits, targets, first_token, stats, len(stats), *gradient, self._sums
         )
         self._add_sums(parts, loss)
+
+    def argmax(self, logits: Array, first_token: int, best: Array) -> None:
+        self._run("argmax", self._parts(logits), logits, first_token, best)
 
     def dropout(self, x: Array, mask: DropoutMask, out: Array, accumulate: bool = False) -> None:
         place = mask.key, mask.token_numbers, mask.first_column

@@ -5,6 +5,7 @@ from importlib.resources import files
 
 from hpcopt.backend.cpu.cache import cached
 from hpcopt.backend.cuda.libraries import cupy
+from hpcopt.backend.cuda.scratch import CACHE_TILE
 from hpcopt.backend.ops import NF4_BLOCK, NF4_VALUES
 from hpcopt.layout.buffers import PRECISIONS, DType
 from hpcopt.layout.codec import INT_BLOCK, TINY_BITS, TOPK_BLOCK
@@ -22,6 +23,7 @@ def source(dtype: DType, aligned: bool) -> str:
         "STORAGE": _TYPE_NAMES[dtype],
         "ALIGNED": int(aligned),
         "SUM_WARPS": SUM_WARPS,
+        "CACHE_TILE": CACHE_TILE,
         "CODEC_THREADS": CODEC_THREADS,
         "INT_BLOCK": INT_BLOCK,
         "TOPK_BLOCK": TOPK_BLOCK,

@@ -3,7 +3,8 @@
 from hpcopt.backend.cuda.compiler import SUM_WARPS
 from hpcopt.backend.cuda.launch import VECTOR, WARP, Kernels, blocks_for, row_threads
 from hpcopt.backend.cuda.libraries import address
-from hpcopt.backend.ops import Array, DropoutMask, Heads, Nf4Matrix
+from hpcopt.backend.cuda.scratch import CACHE_TILE
+from hpcopt.backend.ops import Array, CacheRows, DropoutMask, Heads, Nf4Matrix
 from hpcopt.layout.buffers import DType
 
 PARTIAL_SUMS = 128
@@ -95,6 +96,13 @@ class FusedLayers:
         rest = heads.queries + heads.kv, heads.width, address(positions), -1.0 if inverse else 1.0
         self._launch("rope", qkv.dtype, len(qkv), threads, arrays, heads.dim // 2, *rest)
 
+    def cached_attention(
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
+    ) -> None:
+        grid, arrays = (len(qkv), heads.queries), (address(qkv), address(cache), address(out))
+        rest = heads.queries, heads.kv, address(rows.device_edges), int(window)
+        self._launch("cached_attention", qkv.dtype, grid, CACHE_TILE, arrays, heads.dim, *rest)
+
     def swiglu(self, gate_up: Array, out: Array) -> None:
         self._by_row("swiglu", out, (gate_up, out))
 
@@ -114,6 +122,9 @@ class FusedLayers:
         self._launch(
             "cross_entropy", logits.dtype, grid, threads, (address(logits),), width, *rest, address(loss)
         )
+
+    def argmax(self, logits: Array, first_token: int, best: Array) -> None:
+        self._by_row("argmax", logits, (logits,), int(first_token), address(best), most=512)
 
     def dropout(self, x: Array, mask: DropoutMask, out: Array, accumulate: bool = False) -> None:
         where = address(mask.token_numbers), int(mask.key), int(mask.first_column)

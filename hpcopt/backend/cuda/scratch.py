@@ -16,6 +16,8 @@ STAGING_SLOT_BYTES = 4 * MIB
 KEY_ALIGNMENT = 8
 """Tensor cores want rows that start on 16 bytes."""
 TILE_TOKENS = (512, 256, 128, 64, 32, 16)
+CACHE_TILE = 256
+"""The keys that a block of `cached_attention` takes at a time, one for each thread."""
 CUDNN_TILE = 128
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from hpcopt.backend.ops import Array, Examples, Heads
+from hpcopt.backend.ops import Array, CacheRows, Examples, Heads
 from hpcopt.backend.reference.common import ArrayOps, store, wide
 
 BLOCK = 64
@@ -78,3 +78,14 @@ class AttentionOps(ArrayOps):
             d_v[:, :, keys] += (weights.swapaxes(2, 3) @ d_o[:, :, rows]).sum(axis=1, keepdims=True)
         for target, gradient in zip(_columns(d_qkv, heads), (d_q, d_k, d_v), strict=True):
             store(target, _by_token(gradient))
+
+    def cached_attention(
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
+    ) -> None:
+        queries, half = _by_head(_columns(qkv, heads)[0], heads), heads.kv * heads.dim
+        for token, (start, stop) in enumerate(rows.edges.tolist()):
+            seen = cache[max(start, stop - window) if window else start : stop]
+            k, v = _by_head(seen[:, :half], heads), _by_head(seen[:, half:], heads)
+            scores = queries[:, :, token : token + 1] @ k.swapaxes(2, 3) * heads.dim**-0.5
+            weights = self.xp.exp(scores - scores.max(axis=3, keepdims=True))
+            store(out[token], weights @ v / weights.sum(axis=3, keepdims=True))

@@ -139,6 +139,11 @@ class LayerOps(ArrayOps):
             softmax = self.xp.exp(wide(logits) - lse[:, None])
             store(logits, scale * (softmax - self._is_target(logits, targets, first_token)))
 
+    def argmax(self, logits: Array, first_token: int, best: Array) -> None:
+        best[:, 0] = peaks = wide(logits).max(axis=1)
+        tokens = self.xp.arange(logits.shape[1]) + first_token
+        store(best[:, 1], -self.xp.where(wide(logits) == peaks[:, None], -tokens, -np.inf).max(axis=1))
+
     def dropout(self, x: Array, mask: DropoutMask, out: Array, accumulate: bool = False) -> None:
         by_token = mix_bits(mask.token_numbers.astype(np.uint32) ^ np.uint32(mask.key))
         columns = self.xp.arange(mask.first_column, mask.first_column + x.shape[1]).astype(np.uint32)

@@ -104,7 +104,7 @@ def test_matmul_across_block_edges(shape, long_axis, length, dtype, threads):
     threads=st.integers(1, 4),
 )
 def test_attention_across_block_edges(lengths, window, heads, threads):
-    compare(["attention"], FP32, threads, heads, Sizes(tuple(lengths), windows=(window,)))
+    compare(["attention", "cached_attention"], FP32, threads, heads, Sizes(tuple(lengths), windows=(window,)))
 
 
 @every_precision

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcopt.backend.ops import DropoutMask, Examples, Heads
+from hpcopt.backend.ops import CacheRows, DropoutMask, Examples, Heads
 from hpcopt.backend.reference import ReferenceOps
 
 OPS = ReferenceOps()
@@ -171,3 +171,17 @@ def test_attention(lengths, window, heads):
 
     np.testing.assert_allclose(out, whole_matrix_attention(qkv, heads, lengths, window), atol=1e-12)
     assert_gradient(lambda: (whole_matrix_attention(qkv, heads, lengths, window) * d_out).sum(), qkv, d_qkv)
+
+
+@pytest.mark.parametrize("window", [0, 3])
+def test_attention_to_a_cache_equals_attention_in_one_pass(noise, window):
+    qkv, out = noise(12, HEADS.width), noise(12, HEADS.query_width)
+    edges = np.array([(0 if token < 7 else 7, token + 1) for token in range(12)], np.int32)
+    OPS.cached_attention(qkv, HEADS, qkv[:, HEADS.query_width :], CacheRows(edges, edges), window, out)
+    np.testing.assert_allclose(out, whole_matrix_attention(qkv, HEADS, [7, 5], window), atol=1e-12)
+
+
+def test_argmax_takes_the_first_of_equals(noise):
+    logits = np.rint(noise(40, 9))
+    OPS.argmax(logits, 7, best := noise(40, 2))
+    np.testing.assert_array_equal(best.T, [logits.max(axis=1), 7 + logits.argmax(axis=1)])

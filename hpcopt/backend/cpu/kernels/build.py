@@ -11,7 +11,17 @@ from hpcopt.backend.cpu import target
 from hpcopt.backend.cpu.kernels.language import I8, I32, KERNELS, Value, call
 from hpcopt.backend.cpu.kernels.threads import ENTRY
 
-SOURCES = ("attention", "codec", "layers", "loss", "matmul", "norms", "threads", "updates")
+SOURCES = (
+    "attention",
+    "cached_attention",
+    "codec",
+    "layers",
+    "loss",
+    "matmul",
+    "norms",
+    "threads",
+    "updates",
+)
 
 _C_LIBRARY = {"clock_gettime", "log", "logf", "sched_yield", "sqrt", "sqrtf"}
 _FLUSH_DENORMALS = 0x8040

@@ -1,4 +1,4 @@
-"""Cross-entropy over a shard of the vocabulary."""
+"""Cross-entropy and the likeliest token, over a shard of the vocabulary."""
 
 import math
 
@@ -67,3 +67,16 @@ def cross_entropy(
             if ours:
                 up_to(logits, target + 1)[row, target] = (exp(at_target - lse) - 1.0) * scale
     losses[task.part] = loss
+
+
+@kernel
+def argmax(task: Task, logits: Matrix, first_token: int, best: Floats) -> None:
+    for row in range(*share(task, logits.rows)):
+        peak, column = -math.inf, 0
+        for at in range(0, logits.columns, LANES):
+            largest = lane_max(where(first_lanes(logits.columns - at), logits[row, at], -math.inf))
+            if largest > peak:
+                peak, column = largest, at
+        while column + 1 < logits.columns and lane_zero(logits[row, column]) < peak:
+            column += 1
+        best[2 * row], best[2 * row + 1] = peak, first_token + column

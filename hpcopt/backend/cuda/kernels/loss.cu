@@ -1,4 +1,4 @@
-// Cross-entropy over one shard of the vocabulary.
+// Cross-entropy and the likeliest token, over one shard of the vocabulary.
 #include "common.cuh"
 
 // A block for each row, which it reads once.
@@ -46,5 +46,23 @@ KERNEL cross_entropy(T* logits, i64 width, const int* targets, i64 first_token, 
     Floats<V> x = load<V>(logits + c);
     EACH(k, V) x[k] = __expf(x[k] - lse) - (c + k == target ? 1.0f : 0.0f);
     store(logits + c, x * (float)scale);
+  }
+}
+
+// A block for each row. Columns are negated, so that the largest is the first.
+KERNEL argmax(const T* __restrict__ logits, i64 width, i64 first_token, float* best) {
+  const i64 row = blockIdx.x;
+  logits += row * width;
+  float peak = LOWEST;
+  int column = 0;
+  _Pragma("unroll 2") ACROSS_ROW(c, width, V) {
+    const Floats<V> x = load<V>(logits + c);
+    EACH(k, V) if (x[k] > peak) peak = x[k], column = c + k;
+  }
+  const float largest = reduce_block(peak, Max());
+  const float first = -reduce_block(peak == largest ? -(float)column : LOWEST, Max());
+  if (threadIdx.x == 0) {
+    best[2 * row] = largest;
+    best[2 * row + 1] = first_token + first;
   }
 }
