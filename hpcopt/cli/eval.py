@@ -36,4 +36,5 @@ def run(args: argparse.Namespace) -> int:
             print(
                 f"Held-out loss {score.eval_loss:.4f}, perplexity {perplexity}, over {score.targets:,} targets"
             )
+            print(f"Token accuracy {score.token_accuracy:.2%}")
     return EXIT_DONE

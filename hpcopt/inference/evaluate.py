@@ -1,4 +1,4 @@
-"""The loss on held-out data. Replicas share the sequences."""
+"""The loss and the token accuracy on held-out data. Replicas share the sequences."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.data.corpus import TokenSequences
 from hpcopt.engine.runner import Outcome, Runner
 from hpcopt.errors import HpcoptError
+from hpcopt.inference.accuracy import TokenAccuracy
 from hpcopt.inference.held_out import open_held_out
 from hpcopt.inference.loaded import MACHINE_SETTINGS, load_runner, open_on_ranks, sized
 from hpcopt.layout.batch import TokenSequence
@@ -25,6 +26,8 @@ class Score:
     """The mean over targets, in nats."""
     perplexity: float | None
     """None where it is past the largest float."""
+    token_accuracy: float
+    """The share of targets that are the likeliest token."""
     targets: int
     tokens: int
     sequences: int
@@ -49,7 +52,9 @@ def evaluate(name: str, base: str | None, asked: Settings, world: Group, display
             display.say(line)
         settings = sized(asked, len(held_out.sequences), held_out.seq_len)
         bar = progress_bar("Evaluating") if display.loud else nullcontext(lambda done, total: None)
-        with load_runner(model, settings, world, display.warn) as runner, bar as progress:
+        accuracy = TokenAccuracy()
+        with load_runner(model, settings, world, display.warn, objective=accuracy) as runner, bar as progress:
+            accuracy.backend = runner.backend
             outcome = _score(runner, held_out.sequences, progress)
         loss, precision = outcome.loss, runner.part.job.settings.precision
         with world.agreed():
@@ -59,5 +64,6 @@ def evaluate(name: str, base: str | None, asked: Settings, world: Group, display
                     "the model's weights."
                 )
         perplexity = math.exp(loss) if loss < 700 else None
+        correct = float(world.sum([accuracy.correct])[0]) / max(1, outcome.targets)
         counts = outcome.targets, outcome.tokens, len(held_out.sequences)
-        return Score(model.name, loss, perplexity, *counts, held_out.seq_len, precision)
+        return Score(model.name, loss, perplexity, correct, *counts, held_out.seq_len, precision)

@@ -20,6 +20,7 @@ from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.buffers import Buffer, arrange, format_bytes
 from hpcopt.layout.job import Job, Part
 from hpcopt.model.buffers import declare_model
+from hpcopt.model.head import Objective, cross_entropy
 from hpcopt.store.trained_model import TrainedModel, open_model
 
 MACHINE_SETTINGS = ("device", "precision", "threads", "tp", "tp_uneven")
@@ -88,6 +89,7 @@ def load_runner(
     world: Group,
     warn: Warn,
     buffers: Callable[[Part], list[Buffer]] = lambda part: declare_model(part, backward=False),
+    objective: Objective = cross_entropy,
 ) -> Iterator[Runner]:
     """Collective. `settings` gives the machine, the layout and the size of a batch, and `buffers` the model's."""
     node = world.split_by_node()
@@ -100,7 +102,7 @@ def load_runner(
         memory = _allocate(job, declare_forward(part, buffers(part)), backend)
     start_backend(backend, part, memory, world, node, warn)
     node.free()
-    runner = Runner(part, ranks, backend, memory)
+    runner = Runner(part, ranks, backend, memory, objective)
     check_free_memory(backend, part, memory, world, warn)
     _fill(runner.state, model, ranks)
     yield runner
