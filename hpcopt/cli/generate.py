@@ -1,18 +1,26 @@
 """`hpcopt generate`."""
 
 import argparse
+import json
+import sys
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from contextlib import redirect_stdout
+from dataclasses import asdict, fields, replace
 from itertools import tee
 
-from hpcopt.cli.flags import add_run, add_settings, only, read_settings
+from hpcopt.cli.flags import add_run, add_settings, only, read_settings, refuse_empty
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.comm.group import Group
-from hpcopt.errors import EXIT_DONE
+from hpcopt.config.settings import Settings, flag
+from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, InputError
+from hpcopt.inference.answering import BATCH_SIZE, Report, Request, answer_files
 from hpcopt.inference.generate import continuation, decoding, encode_prompt
 from hpcopt.inference.loaded import MACHINE_SETTINGS, open_on_ranks
+from hpcopt.inference.prompts import COLUMN_SETTINGS
 from hpcopt.inference.sampling import Sampling, as_text
-from hpcopt.system.console import Display
+from hpcopt.system import signals
+from hpcopt.system.console import Display, format_seconds
+from hpcopt.system.paths import user_path
 
 _SAMPLING_HELP = {
     "max_new_tokens": "stop after so many tokens",
@@ -25,7 +33,16 @@ _SAMPLING_HELP = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue, or to answer")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", metavar="TEXT", help="the text to continue, or to answer")
+    source.add_argument(
+        "--data",
+        dest="files",
+        nargs="+",
+        action="extend",
+        metavar="PATH",
+        help="files, folders or globs whose prompts to answer, in any form that `train` reads",
+    )
     parser.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
@@ -40,13 +57,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="N" if isinstance(default, int) else "X",
             help=f"{text} (default: %(default)s)",
         )
-    add_settings(parser, ("chat_template", *MACHINE_SETTINGS))
-    parser.epilog = "A run computes in the --precision that it was trained in."
+    add = parser.add_argument_group("with --data").add_argument
+    add("--output", metavar="FILE.jsonl", help="a new file for the answers, in the order of the prompts")
+    add("--resume", dest="resuming", action="store_true", help="answer only what --output still lacks")
+    add(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help=f"prompts that a replica answers at once (default: {BATCH_SIZE}, or fewer while they are long)",
+    )
+    add("--json", action="store_true", help="print the counts as JSON")
+    add_settings(parser, ("chat_template", *COLUMN_SETTINGS, *MACHINE_SETTINGS))
+    parser.epilog = (
+        "A run computes in the --precision that it was trained in, and reads the columns that it named."
+    )
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    with_data = {"output": args.output, "batch_size": args.batch_size}
+    with_data |= {"resume": args.resuming or None, "json": args.json or None}
+    with_data |= {name: vars(args).get(name) for name in COLUMN_SETTINGS}
+    for name, value in (with_data | {"data": args.files}).items():
+        refuse_empty(name, value)
+        if value is not None and not args.files:
+            raise InputError(f"{flag(name)} would be ignored with --prompt.", "Drop it, or use --data.")
+    if args.files and args.output is None:
+        raise InputError("--data needs a file for the answers.", "Name one, as in --output answers.jsonl.")
+    if args.batch_size is not None and args.batch_size < 1:
+        raise InputError(f"--batch-size is {args.batch_size}.", "Give 1 or more.")
+
+
+def _asked(args: argparse.Namespace, world: Group) -> Settings:
+    names = {"chat_template", *COLUMN_SETTINGS, *vars(args)} - {"seed"}
+    return world.once(lambda: only(read_settings(args), names))
 
 
 def run(args: argparse.Namespace) -> int:
     sampling = Sampling(**{field.name: getattr(args, field.name) for field in fields(Sampling)})
     sampling.check()
+    _check_flags(args)
+    if args.files:
+        with signals.from_the_start(), ending_together() as world:
+            return _answer(args, sampling, world)
     with ending_together() as world:
         try:
             _generate(args, sampling, world)
@@ -60,8 +112,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> None:
-    display, names = Display(world.rank == 0), {"chat_template", *vars(args)} - {"seed"}
-    asked = world.once(lambda: only(read_settings(args), names))
+    display, asked = Display(world.rank == 0), _asked(args, world)
     with open_on_ranks(args.run, args.base, world) as model:
         with world.agreed():
             tokenizer = model.tokenizer(asked.chat_template)
@@ -87,3 +138,48 @@ def _stream(pieces: Iterable[str], loud: bool) -> None:
             print(piece, end="", flush=True)
     if loud:
         print(flush=True)
+
+
+def _answer(args: argparse.Namespace, sampling: Sampling, world: Group) -> int:
+    display, asked = Display(world.rank == 0), _asked(args, world)
+    output = world.once(lambda: user_path(args.output))
+    request = Request(args.files, output, sampling, args.chat, args.batch_size, args.resuming)
+    with (
+        redirect_stdout(sys.stderr if args.json else sys.stdout),
+        open_on_ranks(args.run, args.base, world) as model,
+    ):
+        report = answer_files(model, asked, request, world, display)
+        _describe(report, request, display)
+    if args.json and display.loud:
+        counts = report.counts
+        share = counts.exact_matches / counts.compared if counts.compared else None
+        facts = {"model": model.name, "output": str(output), "prompts": report.prompts, **asdict(counts)}
+        print(json.dumps(facts | {"exact_match": share, "seconds": report.seconds}, indent=2))
+    return EXIT_RESUMABLE if report.stopped_by else EXIT_DONE
+
+
+def _describe(report: Report, request: Request, display: Display) -> None:
+    counts = report.counts
+    if report.stopped_by:
+        display.say(
+            f"Stopped by {report.stopped_by}, with {counts.answers:,} of {report.prompts:,} answers in "
+            f"{request.output}. Add --resume to go on."
+        )
+        return
+    if counts.cut_off:
+        display.warn(
+            f"{counts.cut_off:,} of the answers were cut off, by --max-new-tokens {request.sampling.max_new_tokens} "
+            "or the model's max_position_embeddings."
+        )
+    display.say(
+        f"Finished in {format_seconds(report.seconds)}. Answers: {counts.answers:,}, of "
+        f"{counts.generated_tokens:,} tokens, in {request.output}"
+    )
+    if counts.compared:
+        share, rest = counts.exact_matches / counts.compared, counts.answers - counts.compared
+        others = f"; rows without an answer to compare: {rest:,}" if rest else ""
+        display.say(f"Exact matches: {counts.exact_matches:,} of {counts.compared:,} ({share:.1%}){others}")
+    else:
+        display.say(
+            "No row has an answer to compare. If a column holds them, name it with --completion-column."
+        )

@@ -1,8 +1,8 @@
-"""Continues a prompt. Every rank of a TP group picks the same tokens from the same logits."""
+"""Continues prompts. Every rank of a TP group picks the same tokens from the same logits."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,53 +10,120 @@ from numpy.typing import NDArray
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer import Tokenizer
-from hpcopt.errors import HpcoptError, InputError
-from hpcopt.inference.loaded import Warn, load_runner, sized
+from hpcopt.engine.runner import Runner
+from hpcopt.errors import InputError
+from hpcopt.inference.loaded import Warn, load_runner
 from hpcopt.inference.sampling import Sampling
-from hpcopt.model.decode import Decoder, declare_decoding
+from hpcopt.layout.buffers import Buffer
+from hpcopt.layout.job import Part
+from hpcopt.layout.spec import ModelSpec
+from hpcopt.model.buffers import heads_of
+from hpcopt.model.decode import Decoder, Feed, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
 
 NextLogits = Callable[[Sequence[int]], NDArray[np.float32]]
 """Takes the prompt, and after that one token at a time."""
 
+PASS_TOKENS = 2048
+"""Enough for matmuls at full rate. More prompts wait for the next pass."""
+CACHE_BYTES = {"cpu": 1 << 30, "cuda": 1 << 32}
 
-def encode_prompt(model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool) -> list[int]:
+
+def require_vocabulary(model: TrainedModel, tokenizer: Tokenizer) -> None:
     if not tokenizer.has_vocabulary:
         raise InputError(
             f"{model.name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
             "that made its input_ids into the export, and name that folder."
         )
-    prompt = tokenizer.encode_prompt(text, chat)
+
+
+def check_prompt(prompt: Sequence[int], spec: ModelSpec, name: str = "The prompt") -> None:
     if not prompt:
-        raise InputError("--prompt is empty, and this model has no start token. Give it some text.")
-    if max(prompt) >= model.spec.vocab:
+        raise InputError(f"{name} is empty, and this model has no start token. Give it some text.")
+    if max(prompt) >= spec.vocab:
         raise InputError(
-            f"The prompt has token id {max(prompt)}, outside the model's vocabulary of {model.spec.vocab}. "
+            f"{name} has token id {max(prompt)}, outside the model's vocabulary of {spec.vocab}. "
             "Use the tokenizer that belongs to this model."
         )
-    if len(prompt) >= model.spec.max_positions:
+    if len(prompt) >= spec.max_positions:
         raise InputError(
-            f"The prompt has {len(prompt):,} tokens, and the model's max_position_embeddings is "
-            f"{model.spec.max_positions:,}. Shorten it."
+            f"{name} has {len(prompt):,} tokens, and the model's max_position_embeddings is "
+            f"{spec.max_positions:,}. Shorten it."
         )
+
+
+def encode_prompt(model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool) -> list[int]:
+    require_vocabulary(model, tokenizer)
+    prompt = tokenizer.encode_prompt(text, chat)
+    check_prompt(prompt, model.spec, "--prompt")
     return prompt
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a replica decodes at once."""
+
+    sequences: int
+    prompt_tokens: int
+    """Of the longest prompt."""
+    positions: int
+    """Of the longest prompt with its answer."""
+    capped: bool = False
+    """Whether the cache keeps to `CACHE_BYTES`, so that fewer sequences run while they are long."""
+
+    def size(self, settings: Settings, ranks: int) -> Settings:
+        """A pass holds the longest prompt beside a token of every other sequence."""
+        seq_len = max(2, self.prompt_tokens)
+        tokens = max(seq_len + self.sequences - 1, min(PASS_TOKENS, self.sequences * seq_len))
+        batch = -(-tokens // seq_len)
+        return settings.choosing(seq_len=seq_len, micro_batch_size=batch, global_batch_size=batch * ranks)
+
+    def buffers(self, part: Part) -> list[Buffer]:
+        job, rows = part.job, self.sequences * self.positions
+        if self.capped:
+            kv = max(heads_of(shard).kv for shard in job.parts())  # All shards must admit the same prompts.
+            row_bytes = len(job.spec.windows) * 2 * kv * job.spec.head_dim * job.dtype.itemsize
+            rows = max(self.positions, min(rows, CACHE_BYTES[job.settings.device] // row_bytes))
+        return declare_decoding(part, self.sequences, self.positions, rows)
+
+
+class Generator:
+    """A replica's decoder, with the logits of all its shards joined on the host."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._backend, self.ranks, self.pass_tokens = (
+            runner.backend,
+            runner.ranks,
+            runner.part.job.micro_tokens,
+        )
+        self._decoder = Decoder(
+            runner.part, runner.backend, runner.transports.tp, runner.weights, runner.memory.arrays
+        )
+        self.cache = self._decoder.cache
+
+    def next_logits(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
+        own, tp = self._backend.to_host(self._decoder.feed(feeds)), self.ranks.tp
+        return own if tp.size == 1 else np.concatenate(tp.allgather(own), axis=1)
+
+
+@contextmanager
+def generating(
+    model: TrainedModel, asked: Settings, capacity: Capacity, world: Group, warn: Warn
+) -> Iterator[Generator]:
+    """Collective."""
+    with load_runner(model, capacity.size(asked, world.size), world, warn, capacity.buffers) as runner:
+        yield Generator(runner)
 
 
 @contextmanager
 def decoding(
     model: TrainedModel, asked: Settings, prompt_tokens: int, positions: int, world: Group, warn: Warn
 ) -> Iterator[NextLogits]:
-    """Collective."""
-    buffers = partial(declare_decoding, positions=positions)
-    with load_runner(model, sized(asked, 1, max(2, prompt_tokens)), world, warn, buffers) as runner:
-        decoder = Decoder(
-            runner.part, runner.backend, runner.transports.tp, runner.weights, runner.memory.arrays
-        )
-
-        def next_logits(tokens: Sequence[int]) -> NDArray[np.float32]:
-            return np.concatenate(runner.ranks.tp.allgather(runner.backend.to_host(decoder.feed(tokens))))
-
-        yield next_logits
+    """Collective. For one sequence."""
+    with generating(model, asked, Capacity(1, prompt_tokens, positions), world, warn) as generator:
+        slot = generator.cache.reserve(positions)
+        assert slot
+        yield lambda tokens: generator.next_logits([(slot, tokens)])[0]
 
 
 def continuation(
@@ -65,12 +132,7 @@ def continuation(
     """Ends before a stop token, or after `sampling.max_new_tokens`."""
     random, fed = np.random.default_rng(sampling.seed), prompt
     for _ in range(sampling.max_new_tokens):
-        logits = next_logits(fed)
-        if not np.isfinite(logits).all():
-            raise HpcoptError(
-                "The logits are not finite. Use a wider --precision, and check the model's weights."
-            )
-        token = sampling.pick(logits, random)
+        token = sampling.pick(next_logits(fed), random)
         if token in stops:
             return
         yield token

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.data.tokenizer import Tokenizer
-from hpcopt.errors import InputError
+from hpcopt.errors import HpcoptError, InputError
 
 _UNFINISHED = "\ufffd"
 
@@ -37,16 +37,22 @@ class Sampling:
             )
 
     def pick(self, logits: NDArray[np.float32], random: np.random.Generator) -> int:
+        if not np.isfinite(logits).all():
+            raise HpcoptError(
+                "The logits are not finite. Use a wider --precision, and check the model's weights."
+            )
         if not self.temperature:
             return int(logits.argmax())
         narrowed = self.top_k or self.top_p < 1
-        tokens = (
-            np.argsort(-logits, kind="stable")[: self.top_k or None] if narrowed else np.arange(len(logits))
-        )
+        values = np.sort(logits)[::-1][: self.top_k or None] if narrowed else logits
         with np.errstate(over="ignore"):
-            sums = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self.temperature).cumsum()
+            sums = np.exp((values.astype(np.float64) - logits.max()) / self.temperature).cumsum()
         kept = sums[np.searchsorted(sums, self.top_p * sums[-1])]
-        return int(tokens[np.searchsorted(sums, random.random() * kept, "right")])
+        place = int(np.searchsorted(sums, random.random() * kept, "right"))
+        if not narrowed:
+            return place
+        # The token at that place of a stable argsort, which would take many times as long as the sort.
+        return int(np.flatnonzero(logits == values[place])[place - (logits > values[place]).sum()])
 
 
 def as_text(tokens: Iterable[int], tokenizer: Tokenizer, before: Sequence[int] = ()) -> Iterator[str]:

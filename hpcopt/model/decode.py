@@ -1,36 +1,46 @@
-"""Runs the model a token at a time, with the keys and values of earlier tokens kept."""
+"""Runs the model a token at a time for several sequences, with the keys and values of earlier tokens kept."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from hpcopt.backend.base import Backend
-from hpcopt.backend.ops import Array, Examples, Heads, Ops
+from hpcopt.backend.ops import Array, CacheRows, Examples, Heads
 from hpcopt.comm.transport import Transport
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
-from hpcopt.layout.buffers import FP32, FP64, INT32, Buffer, DType
+from hpcopt.layout.buffers import FP32, INT32, Buffer, DType
 from hpcopt.layout.job import Part
 from hpcopt.layout.spans import Span
 from hpcopt.model.buffers import declare_stack, heads_of
 from hpcopt.model.micro_batch import BatchLoader
 from hpcopt.model.stage import Stage
-from hpcopt.model.weights import Weights, carve
+from hpcopt.model.weights import Weights
 
 
-def declare_decoding(part: Part, positions: int) -> list[Buffer]:
-    """The job's `seq_len` is the prompt's length, and `positions` counts what follows it too."""
+@dataclass(eq=False)
+class Slot:
+    """The rows of the cache that one sequence has reserved."""
+
+    rows: Span
+    filled: int = 0
+
+
+Feed = tuple[Slot, Sequence[int]]
+"""A whole prompt for an empty slot, or one further token."""
+
+
+def declare_decoding(part: Part, sequences: int, positions: int, cache_rows: int) -> list[Buffer]:
+    """The job's `seq_len` is the longest prompt, and `positions` counts what follows a prompt too."""
     job, heads = part.job, heads_of(part)
+    tokens, kv_width = job.micro_tokens, 2 * heads.kv * heads.dim
     shapes: dict[str, tuple[tuple[int, ...], DType]] = {
-        "cache": ((len(job.spec.windows), positions, 2 * heads.kv * heads.dim), job.dtype),
-        "positions": ((positions,), INT32),
-        "kv_rows": ((job.micro_tokens * 2 * heads.kv,), INT32),
-        "scores": ((heads.queries * positions,), FP32),
-        "shares": ((heads.queries * positions,), job.dtype),
-        "stats": ((1, heads.queries, 2), FP32),
-        "targets": ((heads.queries,), INT32),
-        "loss": ((1,), FP64),
-        "logits": ((1, part.shard.vocab.size), FP32),
+        "cache": ((len(job.spec.windows), cache_rows, kv_width), job.dtype),
+        "fresh": ((tokens, kv_width), job.dtype),
+        "kv_heads": ((tokens * 2 * heads.kv,), INT32),
+        "places": ((2 * tokens + 2 * sequences,), INT32),
+        "last": ((2, sequences, job.spec.hidden), job.dtype),
+        "logits": ((sequences, part.shard.vocab.size), FP32),
     }
     own = [Buffer(f"decode.{name}", *shape, "activations") for name, shape in shapes.items()]
     return declare_stack(part, False, positions) + own
@@ -39,71 +49,89 @@ def declare_decoding(part: Part, positions: int) -> list[Buffer]:
 class KvCache:
     """An attention that also sees the tokens of earlier passes."""
 
-    def __init__(self, ops: Ops, arrays: Mapping[str, Array]) -> None:
-        self._ops = ops
-        self._cache, self._kv_rows, self._scores, self._shares, self._stats, self._targets, self._loss = (
-            arrays[f"decode.{name}"]
-            for name in ("cache", "kv_rows", "scores", "shares", "stats", "targets", "loss")
+    def __init__(self, backend: Backend, heads: Heads, arrays: Mapping[str, Array]) -> None:
+        self._backend = backend
+        self._cache, self._fresh, self._kv_heads, self._places = (
+            arrays[f"decode.{name}"] for name in ("cache", "fresh", "kv_heads", "places")
         )
-        self._new, self._unvisited = Span(0, 0), iter(self._cache)
+        self._slots: list[Slot] = []
+        by_head = np.arange(len(self._fresh) * heads.width // heads.dim, dtype=np.int32)
+        backend.upload(
+            by_head.reshape(len(self._fresh), -1)[:, heads.queries :].flatten(), self._kv_heads
+        ).wait()
 
-    def advance(self, tokens: int) -> Span:
+    def reserve(self, positions: int) -> Slot | None:
+        """In the first gap that is large enough, if there is one."""
+        taken = [slot.rows for slot in self._slots]
+        starts, stops = (
+            [0, *(rows.stop for rows in taken)],
+            [*(rows.start for rows in taken), self._cache.shape[1]],
+        )
+        for index, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            if stop - start >= positions:
+                self._slots.insert(index, Slot(Span(start, start + positions)))
+                return self._slots[index]
+        return None
+
+    def release(self, slot: Slot) -> None:
+        self._slots.remove(slot)
+
+    def advance(self, feeds: Sequence[Feed]) -> Array:
         """Begins a pass, in which each of the model's attentions calls once. Returns the tokens' positions."""
-        new = self._new = Span(0, tokens).shifted(self._new.stop)
-        assert (new.start == 0 or new.size == 1) and new.stop <= self._cache.shape[1]
-        self._unvisited = iter(self._cache)
-        return new
+        self._prompts, self._unvisited = sum(not slot.filled for slot, _ in feeds), iter(self._cache)
+        positions, rows, edges = list[int](), list[int](), list[int]()
+        for index, (slot, tokens) in enumerate(feeds):
+            new = Span(0, len(tokens)).shifted(slot.filled)
+            assert (new.start == 0 if index < self._prompts else new.size == 1) and new.stop <= slot.rows.size
+            positions += range(*new)
+            rows += range(*new.shifted(slot.rows.start))
+            edges += (slot.rows.start, slot.rows.start + new.stop) if slot.filled else ()
+            slot.filled = new.stop
+        host, count = np.array(positions + rows + edges, np.int32), len(rows)
+        places = self._places[: len(host)]
+        self._backend.upload(host, places).wait()
+        self._new_rows = places[count : 2 * count]
+        self._seen = CacheRows(host[2 * count :].reshape(-1, 2), places[2 * count :])
+        return places[:count]
 
     def attention(
         self, qkv: Array, heads: Heads, examples: Examples, window: int, out: Array, lse: Array
     ) -> None:
-        cache = next(self._unvisited)
-        fresh = cache[self._new.slice].reshape(-1, heads.dim)
-        self._ops.gather_rows(qkv.reshape(-1, heads.dim), self._kv_rows[: len(fresh)], 0, fresh)
-        if self._new.start == 0:
-            self._ops.attention(qkv, heads, examples, window, out, lse)
-        else:
-            seen = cache[max(0, self._new.stop - window) if window else 0 : self._new.stop]
-            self._attend(qkv.reshape(-1, heads.dim), heads, seen, out.reshape(-1, heads.dim))
-
-    def _attend(self, by_head: Array, heads: Heads, seen: Array, out: Array) -> None:
-        """For one token. The query heads that share a KV head are the rows of one matmul."""
-        ops, members = self._ops, heads.queries // heads.kv
-        scores, shares = (carve(x, heads.queries, len(seen)) for x in (self._scores, self._shares))
-        groups = [slice(head * members, (head + 1) * members) for head in range(heads.kv)]
-        keys_then_values = seen.reshape(len(seen), 2 * heads.kv, heads.dim)
-        for head, rows in enumerate(groups):
-            ops.matmul(by_head[rows], keys_then_values[:, head].T, scores[rows], heads.dim**-0.5)
-        # Where the target lies in no column, the gradient of the cross-entropy is the softmax.
-        ops.logit_stats(scores, self._targets, 1, self._stats[0])
-        ops.cross_entropy(scores, self._targets, 1, self._stats, 1.0, self._loss)
-        ops.combine(shares, 1.0, scores)
-        for head, rows in enumerate(groups, heads.kv):
-            ops.matmul(shares[rows], keys_then_values[:, head], out[rows])
+        ops, cache, fresh = self._backend.ops, next(self._unvisited), self._fresh[: len(qkv)]
+        by_head = fresh.reshape(-1, heads.dim)
+        ops.gather_rows(qkv.reshape(-1, heads.dim), self._kv_heads[: len(by_head)], 0, by_head)
+        ops.scatter_rows(fresh, self._new_rows, cache)
+        edges, end = slice(self._prompts + 1), int(examples.edges[self._prompts])
+        if end:
+            prompts = Examples(examples.edges[edges], examples.device_edges[edges], examples.positions[:end])
+            ops.attention(qkv[:end], heads, prompts, window, out[:end], lse[:end])
+        if end < len(qkv):
+            ops.cached_attention(qkv[end:], heads, cache, self._seen, window, out[end:])
 
 
 class Decoder:
-    """One sequence: first the whole prompt, then single tokens. The rank holds every layer, or a shard of each."""
+    """Prompts and single tokens go through one pass, end to end. The rank holds every layer, or a shard of each."""
 
     def __init__(
         self, part: Part, backend: Backend, tp: Transport, weights: Weights, arrays: Mapping[str, Array]
     ) -> None:
-        heads, self._arrays, self._cache = heads_of(part), arrays, KvCache(backend.ops, arrays)
-        self._stage = Stage(part, backend, tp, weights, arrays, cache=self._cache)
+        self.cache = KvCache(backend, heads_of(part), arrays)
+        self._ops, self._last, self._logits = backend.ops, arrays["decode.last"], arrays["decode.logits"]
+        self._stage = Stage(part, backend, tp, weights, arrays, cache=self.cache)
         self._loader = BatchLoader(part, backend, arrays)
-        positions = len(arrays["decode.positions"])
-        by_head = np.arange(part.job.micro_tokens * heads.width // heads.dim, dtype=np.int32)
-        kv_rows = by_head.reshape(part.job.micro_tokens, -1)[:, heads.queries :].flatten()
-        backend.upload(np.arange(positions, dtype=np.int32), arrays["decode.positions"]).wait()
-        backend.upload(kv_rows, arrays["decode.kv_rows"]).wait()
 
-    def feed(self, tokens: Sequence[int]) -> Array:
-        """Returns this rank's share of the fp32 logits for the token that follows."""
-        ids = np.array(tokens, np.int32)
-        sequence = TokenSequence(ids, np.full_like(ids, NO_TARGET), np.array([0, len(ids)], np.int32))
-        batch = self._loader.load([sequence], 0, None)
-        positions = self._arrays["decode.positions"][self._cache.advance(len(ids)).slice]
-        batch = replace(batch, examples=replace(batch.examples, positions=positions))
+    def feed(self, feeds: Sequence[Feed]) -> Array:
+        """Prompts come first. Returns this rank's share of the fp32 logits for the token that follows each."""
+        ids, count = np.array([token for _, tokens in feeds for token in tokens], np.int32), len(feeds)
+        edges = np.cumsum([0, *(len(tokens) for _, tokens in feeds)], dtype=np.int32)
+        targets = np.full_like(ids, NO_TARGET)
+        targets[edges[1:] - 1] = 0  # Marks the rows whose logits are wanted.
+        batch = self._loader.load([TokenSequence(ids, targets, edges)], 0, None)
+        batch = replace(batch, examples=replace(batch.examples, positions=self.cache.advance(feeds)))
         self._stage.embed(batch)
-        self._stage.last_logits(batch, self._stage.forward(batch, 0), self._arrays["decode.logits"])
-        return self._arrays["decode.logits"][0]
+        last = self._last[0, :count], self._last[1, :count]
+        for rows, out in zip(self._stage.forward(batch, 0), last, strict=True):
+            self._ops.gather_rows(rows, batch.target_rows, 0, out)
+        ends = replace(batch, tokens=batch.tokens[:count], own_rows=Span(0, count))
+        self._stage.last_logits(ends, last, self._logits[:count])
+        return self._logits[:count]

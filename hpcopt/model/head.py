@@ -126,4 +126,4 @@ class Head:
         out: Array,
     ) -> None:
         normed = self.norm.forward(on, unit, batch, *output, output[0], rstd)
-        on.ops.matmul(normed[-1:], unit.weight(self.name).T, out)
+        on.ops.matmul(normed[-len(out) :], unit.weight(self.name).T, out)

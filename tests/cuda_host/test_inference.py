@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.cuda_host import rig
-from tests.support.runs import small_config, write_config
+from tests.support.runs import small_config, write_config, write_rows
 
 
 def hpcopt(device, *words, ranks=None, **standin):
@@ -28,12 +28,21 @@ def run(tmp_path_factory):
     return folder / "run"
 
 
-def test_eval_gives_the_runs_loss(run):
-    found = json.loads(hpcopt("cuda", "eval", run, "--json"))["eval_loss"]
-    assert found == pytest.approx(json.loads((run / "summary.json").read_text())["eval_loss"], abs=1e-5)
+def test_eval_gives_the_runs_loss_and_the_cpus_accuracy(run):
+    found, on_cpu = (json.loads(hpcopt(device, "eval", run, "--json")) for device in ("cuda", "cpu"))
+    expected = json.loads((run / "summary.json").read_text())["eval_loss"]
+    assert found["eval_loss"] == pytest.approx(expected, abs=1e-5)
+    assert found["token_accuracy"] == on_cpu["token_accuracy"] > 0.5
 
 
 @pytest.mark.parametrize(("precision", "tp"), [("fp32", 1), ("bf16", 2)])
 def test_generate_continues_the_sentence(run, precision, tp):
     flags = "--prompt", "The quick", "--max-new-tokens", 17, "--precision", precision, "--tp", tp
     assert hpcopt("cuda", "generate", run, *flags, ranks=tp, gpus=tp) == " brown fox jumps.\n"
+
+
+def test_generate_answers_a_file_in_batches(run, tmp_path):
+    text, output = "The quick brown fox jumps.", tmp_path / "answers.jsonl"
+    rows = [{"prompt": text[:cut], "completion": text[cut : cut + 6]} for cut in (9, 19, 15)]
+    flags = "--data", write_rows(tmp_path / "rows.jsonl", rows), "--output", output, "--max-new-tokens", 6
+    assert json.loads(hpcopt("cuda", "generate", run, *flags, "--json"))["exact_matches"] == 3

@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,47 +14,11 @@ from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer import Tokenizer
 from hpcopt.inference.loaded import load_runner, open_on_ranks
 from hpcopt.inference.sampling import Sampling, as_text
-from tests.data.helpers import BYTES, model_folder, seeded, vocabulary
+from tests.data.helpers import BYTES, seeded, vocabulary
+from tests.inference.chats import ANSWERS, CHATML
 from tests.support.launch import hpcopt
-from tests.support.runs import Trainer, counting_rows, write_rows
-from tests.support.using import (
-    ADAPTERS,
-    ON_CPU,
-    base_model,
-    command,
-    exported,
-    logits,
-    refusal,
-    score,
-    stored,
-)
-
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-ANSWERS = {"cat?": "It sat.", "mat?": "Café 中"}
-
-
-@pytest.fixture(scope="module")
-def shared(cluster, tmp_path_factory):
-    train = Trainer(cluster, tmp_path_factory.mktemp("inference"))
-    base = base_model(train, "mistral", tie_word_embeddings=True)
-    train.defaults |= {"model": base, "from_scratch": None, "max_steps": 4}
-    return train, base, train()
-
-
-@pytest.fixture(scope="module")
-def chatting(cluster, tmp_path_factory):
-    """A base model without a template that has learnt two answers by heart."""
-    train = Trainer(cluster, tmp_path_factory.mktemp("chat"))
-    model = model_folder(Path(train.model(vocab_size=340, num_hidden_layers=2, max_position_embeddings=64)))
-    (train.folder / "chat.jinja").write_text(CHATML)
-    rows = write_rows(train.folder / "qa.jsonl", [{"q": q, "a": a} for q, a in ANSWERS.items()] * 8)
-    values = {"data": (rows,), "prompt_column": "q", "completion_column": "a", "seq_len": 48, "max_steps": 80}
-    run = train(model=model, chat_template=train.folder / "chat.jinja", learning_rate=0.01, **values)
-    (train.folder / "chat.jinja").unlink()
-    return run
+from tests.support.runs import counting_rows, write_rows
+from tests.support.using import ADAPTERS, ON_CPU, command, exported, logits, refusal, score, stored
 
 
 @pytest.mark.sweep
@@ -78,6 +41,7 @@ def test_a_run_scores_what_its_summary_says(shared, cluster, values):
 def test_any_layout_gives_one_score(shared, cluster, ranks, layout):
     alone, split = score(cluster, shared[2].folder), score(cluster, shared[2].folder, ranks, **layout)
     assert split.eval_loss == pytest.approx(alone.eval_loss, abs=1e-5) and split.targets == alone.targets
+    assert 0 < split.token_accuracy == alone.token_accuracy
 
 
 def test_a_plain_model_is_scored_on_the_split_that_train_holds_out(shared, cluster, tmp_path):
@@ -123,7 +87,7 @@ def test_new_data_gets_the_runs_columns_and_template_where_they_apply(chatting, 
     named = write_rows(tmp_path / "named.jsonl", [{"q": "cat?", "a": "It sat."}])
     plain = write_rows(tmp_path / "plain.jsonl", [{"prompt": "cat?", "completion": "It sat."}])
     first, second = (score(cluster, chatting.folder, eval_data=(data,)) for data in (named, plain))
-    assert first == second and first.eval_loss < 0.1
+    assert first == second and first.eval_loss < 0.1 and first.token_accuracy == 1
 
 
 def _buffers(world, name):
@@ -198,6 +162,13 @@ def test_tokens_are_drawn_in_proportion(options, shares):
 
 
 @seeded(60)
+@given(st.lists(st.integers(-2, 2), min_size=1, max_size=40), st.integers(1, 9), st.integers(0, 99))
+def test_of_equal_logits_top_k_keeps_the_first(values, k, seed):
+    token = Sampling(temperature=50.0, top_k=k).pick(np.float32(values), np.random.default_rng(seed))
+    assert token in sorted(range(len(values)), key=lambda token: -values[token])[:k]
+
+
+@seeded(60)
 @given(st.text(max_size=12))
 def test_streamed_text_never_splits_a_character(text):
     assert "".join(as_text(text.encode(), BYTES)) == text
@@ -216,6 +187,8 @@ def test_weights_that_are_not_finite_fail_with_a_message(chatting, cluster, tmp_
     for words in (("eval", out, "--eval-data", text), ("generate", out, "--prompt", "a")):
         status, _, err = command(cluster, *words)
         assert status == 1 and "not finite" in err
+    status, _, err = command(cluster, "generate", out, "--data", text, "--output", tmp_path / "o", ranks=2)
+    assert status == 1 and err.count("not finite") == 1 and not (tmp_path / "o").exists()
 
 
 def test_bad_input(shared, chatting, cluster):

@@ -92,6 +92,14 @@ def refusal(cluster, *words, ranks=1):
     return err
 
 
+def answered(cluster, name, data, output, *flags, ranks=1):
+    """`generate --data`: the lines of its output, and its counts."""
+    words = "generate", name, "--data", data, "--output", output, "--json", "--device", "cpu", "--threads", 1
+    status, out, err = command(cluster, *words, *flags, ranks=ranks)
+    assert status == 0, err
+    return [json.loads(line) for line in Path(output).read_text("utf-8").splitlines()], json.loads(out)
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

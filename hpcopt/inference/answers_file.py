@@ -1,0 +1,201 @@
+"""The JSONL file of answers, in the order of the prompts.
+
+While the job is unfinished, a journal lies beside it. Its first line says how the answers are made, and the
+others hold answers that wait for an earlier row's.
+"""
+
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from hpcopt.errors import HpcoptError, InputError
+from hpcopt.inference.prompts import Record
+from hpcopt.store.text_file import check_output, replace_text
+
+JOURNAL = ".unfinished"
+_MARK = "hpcopt generate"
+_STALE_LINES = 1000
+"""So many lines that the output has too may gather in the journal."""
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+"""JSON allows them, but some readers end a line there."""
+
+
+@dataclass
+class Counts:
+    answers: int = 0
+    generated_tokens: int = 0
+    cut_off: int = 0
+    compared: int = 0
+    exact_matches: int = 0
+
+    def add(self, record: Record) -> None:
+        self.answers += 1
+        self.generated_tokens += record["tokens"]
+        self.cut_off += record["finish_reason"] == "length"
+        self.compared += "exact_match" in record
+        self.exact_matches += record.get("exact_match", False)
+
+
+def _lines(records: Iterable[Record]) -> bytes:
+    text = "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
+    return text.translate(_LINE_BREAKS).encode(errors="backslashreplace")
+
+
+def _parse(line: bytes) -> Record:
+    """Empty for a line that is cut short, or no object."""
+    with suppress(ValueError, RecursionError):
+        if line.endswith(b"\n") and isinstance(value := json.loads(line), dict):
+            return value
+    return {}
+
+
+def _is_answer(record: Record) -> bool:
+    kinds = {"row": int, "tokens": int, "finish_reason": str}
+    return all(isinstance(record.get(key), kind) for key, kind in kinds.items())
+
+
+class AnswersFile:
+    def __init__(self, path: Path, resume: bool) -> None:
+        """Takes the file, and changes nothing in it yet."""
+        self._path, self.counts = path, Counts()
+        self.waiting: dict[int, Record] = {}
+        self._journal = Path(os.path.realpath(path) + JOURNAL)
+        self._header: Record = {}
+        self._earlier: list[Record] = []
+        self._journal_lines = 0
+        self._new = not path.exists()
+        self._regular = self._new or path.is_file()
+        """A pipe or a device is only written to."""
+        try:
+            self._file: IO[bytes] = path.open("a+b" if self._regular else "ab")
+        except OSError as error:
+            raise InputError(
+                f"Cannot write --output {path}: {error.strerror}.", "Choose another place."
+            ) from None
+        try:
+            if self._regular:
+                self._claim(resume)
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self, resume: bool) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Any other error means that the file system has no locks.
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self._new = False
+                raise InputError(
+                    f"Another job is writing {self._path}.", "Choose another --output."
+                ) from None
+        check_output(self._journal, "the journal of --output,", _MARK)
+        if not self._new and self._journal.exists():
+            self._earlier = [*map(_parse, self._journal.read_bytes().splitlines(keepends=True))]
+        if not self._file.tell() and len(self._earlier) <= 1:
+            self._earlier = []
+        elif not resume:
+            raise InputError(
+                f"--output {self._path} exists already.",
+                "Add --resume to answer only the prompts that it lacks, or choose a new name.",
+            )
+
+    def begin(self, settings: Record, openings: Iterator[Record], warn: Callable[[str], None]) -> None:
+        """Keeps an earlier job's answers. Without its journal, they must start as the `openings` do."""
+        header = _parse(_lines([{"journal of": _MARK, **settings}]))
+        for name, value in header.items() if self._earlier else ():
+            if (before := self._earlier[0].get(name)) != value:
+                change = "has changed" if isinstance(value, dict) else f"was {before}, and is now {value}"
+                raise InputError(
+                    f"{self._path} cannot be resumed: {name} {change}.",
+                    "Change it back, or choose a new --output.",
+                )
+        if not self._regular:
+            return
+        with self._writing():
+            self._file.truncate(self._read_back(None if self._earlier else openings))
+            if self.counts.answers and not self._earlier:
+                warn(
+                    f"{self._path} has no journal, so its answers may be of another model or other settings."
+                )
+            ahead = filter(_is_answer, self._earlier[1:])
+            self.waiting = {record["row"]: record for record in ahead if record["row"] > self.counts.answers}
+            self._header = header
+            self._rewrite_journal()
+        self.add([])
+
+    def _read_back(self, openings: Iterator[Record] | None) -> int:
+        """Returns where the last whole answer ends. A kill may have cut the next one short."""
+        end = self._file.seek(0)
+        for row, line in enumerate(self._file, 1):
+            if openings is None and not line.endswith(b"\n"):
+                break
+            record, opening = (
+                _parse(line),
+                {"row": row} if openings is None else next(openings, {"row": None}),
+            )
+            if not line.endswith(b"\n") and line.startswith(b'{"row": %d, "source": ' % row):
+                break
+            expected = _parse(_lines([opening]))
+            if not _is_answer(record) or any(
+                record.get(k) != v for k, v in expected.items() if k != "source"
+            ):
+                raise InputError(
+                    f"{self._path} cannot be resumed: its line {row:,} is no answer to prompt {row:,} of --data.",
+                    "Choose a new --output.",
+                )
+            self.counts.add(record)
+            end += len(line)
+        return end
+
+    def add(self, records: list[Record]) -> None:
+        self.waiting |= {record["row"]: record for record in records}
+        due = []
+        while (row := self.counts.answers + 1) in self.waiting:
+            due.append(self.waiting.pop(row))
+            self.counts.add(due[-1])
+        ahead = [record for record in records if record["row"] in self.waiting]
+        with self._writing():
+            self._file.write(_lines(due))
+            self._file.flush()
+            if self._regular and ahead:
+                with self._journal.open("ab") as journal:
+                    journal.write(_lines(ahead))
+                self._journal_lines += len(ahead)
+            if self._journal_lines > 2 * len(self.waiting) + _STALE_LINES:
+                self._rewrite_journal()
+
+    def _rewrite_journal(self) -> None:
+        os.fsync(self._file.fileno())
+        replace_text(self._journal, _lines([self._header, *self.waiting.values()]).decode())
+        self._journal_lines = len(self.waiting)
+
+    def finish(self) -> None:
+        if self._regular:
+            with self._writing():
+                os.fsync(self._file.fileno())
+                self._journal.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """A job that answered nothing leaves nothing."""
+        with suppress(OSError):
+            if self._new and not self.counts.answers and not self.waiting:
+                if self._header:
+                    self._journal.unlink()
+                self._path.resolve().unlink()
+        with suppress(OSError):
+            self._file.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise HpcoptError(
+                f"Cannot write {self._path}: {error.strerror}.", "Mend that, and go on with --resume."
+            ) from None

@@ -1,0 +1,159 @@
+"""Makes prompts of the rows that training reads, and compares a model's answers with the rows' own."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpcopt.config.option import Origin
+from hpcopt.config.settings import OPTIONS, Settings
+from hpcopt.data.columns import Columns
+from hpcopt.data.examples import ROW_LIMIT, WARNING, Chat, Example, Location, Message, Tally, Text, Tokenised
+from hpcopt.data.reader import ExampleReader
+from hpcopt.data.tokenizer import NO_TEMPLATE
+from hpcopt.errors import InputError
+from hpcopt.inference.generate import check_prompt, require_vocabulary
+from hpcopt.layout.batch import NO_TARGET
+from hpcopt.store.trained_model import TrainedModel
+
+COLUMN_SETTINGS = tuple(name for name in OPTIONS if name.endswith("_column"))
+END_OF_REASONING = "</think>"
+_LONGEST_TOKEN = 128
+"""Characters. A text that would be too long even so is not read to its end."""
+
+Record = dict[str, Any]
+"""A line of the output."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: int
+    """Counts the prompts of all files, from 1."""
+    place: Location
+    ids: list[int]
+    shown: str | list[Message] | None
+    """As the output has it. None for a row of ids."""
+    reference: str | list[int] | None = None
+    """The row's own answer."""
+    templated: bool = False
+
+
+def with_columns(model: TrainedModel, asked: Settings, files: Sequence[Path]) -> Settings:
+    """A run's columns serve where the user names none and the first row has them."""
+    if model.checkpoint and not asked.given & set(COLUMN_SETTINGS):
+        own = asked.layered(Origin.CHECKPOINT, model.settings.values(COLUMN_SETTINGS))
+        with suppress(InputError):
+            next(iter(ExampleReader(files, Columns(own, prompts_alone=True), Tally())), None)
+            return own
+    return asked
+
+
+class Prompts:
+    def __init__(
+        self, model: TrainedModel, settings: Settings, files: Sequence[Path], chat: bool | None
+    ) -> None:
+        """`chat` is the flag. Without it, plain text is continued and other rows go through the template."""
+        self._model, self._files, self._chat = model, files, chat
+        self.settings, self.tokenizer = settings, model.tokenizer(settings.chat_template)
+        self._encoder = model.tokenizer(NO_TEMPLATE) if chat is False else self.tokenizer
+        self._columns = Columns(settings, prompts_alone=True)
+        if chat:
+            _ = self.tokenizer.template
+
+    def reader(self, tally: Tally) -> ExampleReader:
+        return ExampleReader(self._files, self._columns, tally)
+
+    def ignored_columns(self) -> list[str]:
+        """Of what was read so far. The warnings about them concern training alone."""
+        return [line for line in self._columns.ignored.lines() if not line.startswith(WARNING)]
+
+    def encode(self, row: int, example: Example) -> Prompt:
+        try:
+            if isinstance(example, Tokenised):
+                prompt = self._from_ids(row, example)
+            else:
+                require_vocabulary(self._model, self.tokenizer)
+                prompt = (
+                    self._from_chat(row, example)
+                    if isinstance(example, Chat)
+                    else self._from_text(row, example)
+                )
+            check_prompt(prompt.ids, self._model.spec)
+        except InputError as error:
+            if str(error).startswith(example.place.file):
+                raise
+            raise example.place.error(str(error)) from None
+        return prompt
+
+    def _from_ids(self, row: int, example: Tokenised) -> Prompt:
+        """The answer is the last run of targets, unless that starts the row."""
+        ids = example.ids.tolist()
+        if example.labels is not None:
+            edges = np.flatnonzero(np.diff(example.labels != NO_TARGET, prepend=False, append=False))
+            if len(edges) and edges[-2]:
+                answer = example.labels[edges[-2] : edges[-1]].tolist()
+                stops = self.tokenizer.stop_tokens
+                reference = list(takewhile(lambda token: token not in stops, answer))
+                return Prompt(row, example.place, ids[: edges[-2]], None, reference)
+        return Prompt(row, example.place, ids, None)
+
+    def _from_text(self, row: int, example: Text) -> Prompt:
+        text, positions = "", self._model.spec.max_positions
+        for block in example.blocks:
+            text += block
+            if len(text) > min(ROW_LIMIT, _LONGEST_TOKEN * positions):
+                raise InputError(
+                    f"The text is far longer than the model's max_position_embeddings of {positions:,} tokens. "
+                    "Shorten it, or give each prompt a row of a JSONL or CSV file."
+                )
+        chat = bool(self._chat)
+        return Prompt(row, example.place, self._encoder.encode_prompt(text, chat), text, templated=chat)
+
+    def _from_chat(self, row: int, chat: Chat) -> Prompt:
+        messages, reference = chat.messages, None
+        if messages and messages[-1]["role"] == "assistant":
+            *messages, answer = messages
+            if answer.get("weight") != 0 and not answer.get("tool_calls"):
+                reference = answer["content"]
+        if not messages:
+            raise InputError("The chat has no message to answer. Add one, or remove the row.")
+        shown = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
+        alone = len(messages) == 1 and messages[0]["role"] == "user"
+        ids, templated = self._encoder.prompt_ids(chat), self._encoder.chat_template is not None
+        return Prompt(row, chat.place, ids, messages[0]["content"] if alone else shown, reference, templated)
+
+    def opening(self, prompt: Prompt) -> Record:
+        """What a record holds before there is an answer."""
+        asked = {"prompt_ids": prompt.ids} if prompt.shown is None else {"prompt": prompt.shown}
+        return {"row": prompt.row, "source": str(prompt.place), **asked}
+
+    def record(self, prompt: Prompt, tokens: list[int], stopped: bool) -> Record:
+        record = self.opening(prompt)
+        if self.tokenizer.has_vocabulary:
+            # A token's text can depend on the one before, as in the space that opens a word.
+            before, decode = [] if prompt.templated else prompt.ids, self.tokenizer.decode
+            record["completion"] = decode(before + tokens)[len(decode(before)) :]
+        if prompt.shown is None:
+            record["completion_ids"] = tokens
+        if isinstance(prompt.reference, str):
+            same = self._essence(record["completion"]) == self._essence(prompt.reference)
+            record |= {"reference": prompt.reference, "exact_match": same}
+        elif prompt.reference is not None:
+            record |= {"reference_ids": prompt.reference, "exact_match": tokens == prompt.reference}
+        return record | {"tokens": len(tokens), "finish_reason": "stop" if stopped else "length"}
+
+    def _essence(self, answer: str) -> str:
+        return answer.rpartition(END_OF_REASONING)[2].strip().removesuffix(self._turn_end).rstrip()
+
+    @cached_property
+    def _turn_end(self) -> str:
+        """Where no token ends a template's turns, the model writes their end as text."""
+        with suppress(InputError):
+            if not (end := self._encoder.template.turn_end).token:
+                return end.text.strip()
+        return ""

@@ -1,0 +1,82 @@
+"""Replicas answer their prompts alone, between meetings at which they hand the answers to rank 0."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from hpcopt.comm.mailbox import Mailbox
+from hpcopt.comm.ranks import Ranks
+from hpcopt.errors import HpcoptError
+from hpcopt.inference.answers_file import AnswersFile
+from hpcopt.inference.batch import Batch
+from hpcopt.inference.prompts import Prompt, Prompts, Record
+from hpcopt.system import signals
+
+MEETING_SECONDS = 1.0
+BATCHES_AHEAD = 32
+"""How far replicas may run ahead of the first missing answer. It bounds what waits in rank 0's memory."""
+_TAG = 1
+
+Progress = Callable[[int, int], None]
+
+
+class Replica:
+    def __init__(
+        self, prompts: Prompts, share: Iterator[Prompt], batch: Batch, ranks: Ranks, file: AnswersFile | None
+    ) -> None:
+        """Only rank 0 has the `file`."""
+        self._prompts, self._share, self._batch, self._ranks, self._file = prompts, share, batch, ranks, file
+        self._mailbox = Mailbox(ranks.dp, _TAG)
+        self._next: Prompt | None = None
+        self._records: list[Record] = []
+        self._failure: HpcoptError | None = None
+        """Kept for the meeting, so that no replica's answers are lost."""
+
+    def run(self, prompts: int, progress: Progress) -> str | None:
+        """Collective. Ends when the file has so many answers, or returns the signal that stopped it."""
+        world = self._ranks.world
+        while (written := self._meet()) < prompts:
+            progress(written, prompts)
+            if world.max([bool(signals.received())])[0]:
+                return next(filter(None, world.allgather(signals.received())))
+            self._work(min(prompts, written + BATCHES_AHEAD * self._batch.size * self._ranks.dp.size))
+        return None
+
+    def _meet(self) -> int:
+        """Returns the number of answers in the file."""
+        records, self._records = self._records, []
+        if self._file:
+            records += [record for _ in range(1, self._ranks.dp.size) for record in self._mailbox.take()]
+        elif self._ranks.leads:
+            self._mailbox.post(0, records)
+            self._mailbox.flush()
+        with self._ranks.world.agreed():
+            if self._file:
+                self._file.add(records)
+            if self._failure:
+                raise self._failure
+        return self._ranks.world.bcast(self._file.counts.answers if self._file else 0)
+
+    def _work(self, last_row: int) -> None:
+        """A replica that is alone waits for nobody, so it meets after every pass."""
+        due, late = time.monotonic() + (MEETING_SECONDS if self._ranks.dp.size > 1 else 0), False
+        while True:
+            try:
+                self._admit(last_row)
+            except HpcoptError as error:  # Reading may fail on one rank alone.
+                self._failure = error
+            if self._ranks.tp.max([late or bool(self._failure) or not self._batch.running])[0]:
+                return
+            try:
+                for answer in self._batch.step():
+                    self._records.append(self._prompts.record(answer.prompt, answer.tokens, answer.stopped))
+            except HpcoptError as error:
+                self._failure = error
+                return
+            late = time.monotonic() >= due
+
+    def _admit(self, last_row: int) -> None:
+        while prompt := self._next or next(self._share, None):
+            self._next = prompt
+            if prompt.row > last_row or not self._batch.admit(prompt):
+                return
+            self._next = None
