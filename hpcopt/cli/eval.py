@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from hpcopt.cli.flags import add_run, add_settings, only, read_settings
+from hpcopt.cli.flags import add_revision, add_run, add_settings, only, read_settings
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.errors import EXIT_DONE
 from hpcopt.inference.evaluate import LAYOUT_SETTINGS, evaluate
@@ -16,6 +16,7 @@ from hpcopt.system.console import Display
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
+    add_revision(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_settings(parser, DATA_SETTINGS + LAYOUT_SETTINGS)
     parser.epilog = (
@@ -28,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     with ending_together() as world:
         asked = world.once(lambda: only(read_settings(args), {*DATA_SETTINGS, *vars(args)}))
         with redirect_stdout(sys.stderr if args.json else sys.stdout):
-            score = evaluate(args.run, args.base, asked, world, Display(world.rank == 0))
+            score = evaluate(args.run, args.base, asked, world, Display(world.rank == 0), args.run_revision)
         if world.rank == 0 and args.json:
             print(json.dumps(asdict(score), indent=2))
         elif world.rank == 0:

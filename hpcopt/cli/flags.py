@@ -102,6 +102,12 @@ def add_run(parser: argparse.ArgumentParser) -> None:
     add("--base", metavar="MODEL", help="where the base model of adapters is, if it has moved")
 
 
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    """Of RUN, and so no setting."""
+    text = "a branch, tag or commit of the hub model or base"
+    parser.add_argument("--revision", dest="run_revision", metavar="NAME", help=text)
+
+
 def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in read_toml(path, "--config", "`seq-len = 512`, in UTF-8.").items():

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, fields, replace
 from itertools import tee
 
-from hpcopt.cli.flags import add_run, add_settings, only, read_settings, refuse_empty
+from hpcopt.cli.flags import add_revision, add_run, add_settings, only, read_settings, refuse_empty
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings, flag
@@ -33,6 +33,7 @@ _SAMPLING_HELP = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
+    add_revision(parser)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="the text to continue, or to answer")
     source.add_argument(
@@ -113,7 +114,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> None:
     display, asked = Display(world.rank == 0), _asked(args, world)
-    with open_on_ranks(args.run, args.base, world) as model:
+    with open_on_ranks(args.run, args.base, world, args.run_revision) as model:
         with world.agreed():
             tokenizer = model.tokenizer(asked.chat_template)
             chat = tokenizer.chat_template is not None if args.chat is None else args.chat
@@ -146,7 +147,7 @@ def _answer(args: argparse.Namespace, sampling: Sampling, world: Group) -> int:
     request = Request(args.files, output, sampling, args.chat, args.batch_size, args.resuming)
     with (
         redirect_stdout(sys.stderr if args.json else sys.stdout),
-        open_on_ranks(args.run, args.base, world) as model,
+        open_on_ranks(args.run, args.base, world, args.run_revision) as model,
     ):
         report = answer_files(model, asked, request, world, display)
         _describe(report, request, display)

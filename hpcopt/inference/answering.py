@@ -99,8 +99,10 @@ def _survey(prompts: Prompts, tally: Tally, world: Group, progress: Progress) ->
 def _settings(model: TrainedModel, prompts: Prompts, request: Request, survey: _Survey) -> Record:
     """What the answers depend on, but for rounding."""
     flags = asdict(request.sampling) | {"chat": request.chat} | prompts.settings.values(COLUMN_SETTINGS)
+    snapshots = [file.parent.name for file in model.weight_files]  # The hub's cache names them by commit.
     return {
         "the model": os.path.realpath(model.name) if os.path.lexists(model.name) else model.name,
+        "the model's revision": {"of the base": model.base_revision, "own": snapshots},
         "the data": dict(enumerate(survey.digests.values())),
         "the chat template": {"source": prompts.tokenizer.chat_template},
         **{flag(name): value for name, value in flags.items()},
@@ -137,6 +139,7 @@ def answer_files(
             if world.rank == 0:
                 file = stack.enter_context(closing(AnswersFile(request.output, request.resume)))
             prompts = Prompts(model, with_columns(model, asked, files), files, request.chat)
+        prompts.tokenizer.date = world.bcast(prompts.tokenizer.date)
         with _progress("Reading", display) as progress:
             survey = _survey(prompts, tally, world, progress)
         display.say(f"Model: {model.description}")

@@ -45,9 +45,11 @@ def _score(runner: Runner, sequences: TokenSequences, progress: Callable[[int, i
     return outcome
 
 
-def evaluate(name: str, base: str | None, asked: Settings, world: Group, display: Display) -> Score:
+def evaluate(
+    name: str, base: str | None, asked: Settings, world: Group, display: Display, revision: str | None = None
+) -> Score:
     """Collective. `asked` holds data and layout settings."""
-    with open_on_ranks(name, base, world) as model, open_held_out(model, asked, world) as held_out:
+    with open_on_ranks(name, base, world, revision) as model, open_held_out(model, asked, world) as held_out:
         for line in (f"Model: {model.description}", *held_out.lines):
             display.say(line)
         settings = sized(asked, len(held_out.sequences), held_out.seq_len)

@@ -35,7 +35,7 @@ class Replica:
         """Collective. Ends when the file has so many answers, or returns the signal that stopped it."""
         world = self._ranks.world
         while (written := self._meet()) < prompts:
-            progress(written, prompts)
+            progress(written + len(self._file.waiting if self._file else ()), prompts)
             if world.max([bool(signals.received())])[0]:
                 return next(filter(None, world.allgather(signals.received())))
             self._work(min(prompts, written + BATCHES_AHEAD * self._batch.size * self._ranks.dp.size))

@@ -92,8 +92,9 @@ def test_each_kind_of_row_is_answered(chatting, cluster, tmp_path):
     assert (counts["prompts"], counts["compared"], counts["exact_match"]) == (7, 2, 1)
 
 
+@pytest.mark.long
 def test_rows_of_ids_are_continued_as_single_prompts_are(shared, cluster, tmp_path):
-    """Short answers make room for later prompts, and the model's 256 positions end the first."""
+    """The model's 256 positions end the first answer early, so the third prompt joins a running batch."""
     prompts = [[at % VOCAB for at in range(length)] for length in (254, 3, 12, 1)]
     expected = [greedy(cluster, shared[1], prompt, min(5, 256 - len(prompt))) for prompt in prompts]
     given = [*expected[:3], [(token + 1) % VOCAB for token in expected[3]]]
@@ -174,6 +175,7 @@ def test_no_file_is_overwritten(sampled, cluster, tmp_path):
         assert "Another job" in refusal(cluster, *words, output, "--resume")
 
 
+@pytest.mark.long
 def test_bad_input_is_named_before_any_answer_and_leaves_nothing(chatting, cluster, tmp_path):
     good, output = {"prompt": "cat?"}, tmp_path / "out.jsonl"
     data = write_rows(tmp_path / "rows.jsonl", [good])

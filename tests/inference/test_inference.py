@@ -204,6 +204,8 @@ def test_bad_input(shared, chatting, cluster):
         (*ask, "--temperature", "nan"): "--temperature",
         (*ask, "--max-new-tokens", 0): "--max-new-tokens",
         (*ask, "--top-p", 0.9): "would be ignored",
+        (*ask, "--revision", "main"): "--revision",
+        ("eval", base, "--revision", "main"): "--revision",
         (*ask, "--seed", -1): "--seed",
         (*ask, "--prompt", "x " * 100): "Shorten",
         (*ask, "--prompt", "\udcff"): "The text",
