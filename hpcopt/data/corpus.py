@@ -138,5 +138,5 @@ def _check_vocabulary(file: TokenFile, vocab: int) -> None:
     if contents.largest_id >= vocab:
         raise InputError(
             f"{contents.largest_id_place}: token id {contents.largest_id} is outside the model's vocabulary "
-            f"of {vocab}. Use the tokenizer that belongs to this model."
+            f"of {vocab}. Use the tokenizer that belongs to this model, or add --grow-vocab."
         )

@@ -25,7 +25,7 @@ def _call(item: Any, place: Location, tally: Tally) -> dict[str, Any]:
     }
     if not isinstance(inner, dict) or not isinstance(inner.get("name"), str):
         raise place.error(f"a tool call is {quoted(item)}. It needs a name and arguments.")
-    arguments = next((inner[key] for key in _ARGUMENTS if is_filled(inner.get(key))), {})
+    arguments: Any = next((inner[key] for key in _ARGUMENTS if is_filled(inner.get(key))), {})
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from hpcopt.data.token_file import TokenFile
 from hpcopt.store.checkpoint import Checkpoint
 from tests.released import files, names, settings
 from tests.released.project import HERE, Project, assert_holds, recorded
@@ -95,6 +96,17 @@ def test_a_checkpoint_of_version_3_with_token_rows(project):
     paths = "--model base --data rows.jsonl --eval-data held-out.jsonl --output-dir run"
     project.run(f"train --resume checkpoint.h5 {paths}")
     assert_holds([line["loss"] for line in project.metrics()], facts["losses"], ROUNDING["fp32"])
+
+
+def test_a_token_file_of_version_2_with_pairs(project):
+    shutil.copy(HERE / "version-2" / "pairs.h5", project.folder)
+    with closing(TokenFile(project.folder / "pairs.h5")) as file:
+        assert file.format_version == 2 and file.contents.pairs
+        assert [part.tolist() for part in file.read(0, 5)] == [[1, 2, 3, 1, 4], [-100, 2, 3, -100, 4]]
+    project.run(
+        "train --model base --objective dpo --data pairs.h5 --seq-len 8 --max-steps 1 --output-dir run"
+    )
+    assert project.metrics()[0]["targets"] == 1
 
 
 def test_a_base_with_one_nan_is_named_each_time(project):
