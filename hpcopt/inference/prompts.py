@@ -13,7 +13,18 @@ import numpy as np
 from hpcopt.config.option import Origin
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.data.columns import Columns
-from hpcopt.data.examples import ROW_LIMIT, WARNING, Chat, Example, Location, Message, Tally, Text, Tokenised
+from hpcopt.data.examples import (
+    ROW_LIMIT,
+    WARNING,
+    Chat,
+    Example,
+    Location,
+    Message,
+    Preferred,
+    Tally,
+    Text,
+    Tokenised,
+)
 from hpcopt.data.reader import ExampleReader
 from hpcopt.data.tokenizer import NO_TEMPLATE
 from hpcopt.errors import InputError
@@ -74,6 +85,7 @@ class Prompts:
         return [line for line in self._columns.ignored.lines() if not line.startswith(WARNING)]
 
     def encode(self, row: int, example: Example) -> Prompt:
+        assert not isinstance(example, Preferred)  # Without --objective, a pair is its chosen answer.
         try:
             if isinstance(example, Tokenised):
                 prompt = self._from_ids(row, example)
