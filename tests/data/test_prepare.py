@@ -136,7 +136,7 @@ def test_a_damaged_token_file_is_never_trained_on(damage):
 def test_other_hdf5_files_and_versions_are_refused(tmp_path):
     path = run(tmp_path, "data")
     for name, value, message in (
-        ("format_version", 2, "format version 2"),
+        ("format_version", 3, "format version 3"),
         ("format", "plan", "not one of tokens"),
     ):
         with h5py.File(path, "r+") as file:

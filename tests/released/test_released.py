@@ -103,9 +103,7 @@ def test_a_token_file_of_version_2_with_pairs(project):
     with closing(TokenFile(project.folder / "pairs.h5")) as file:
         assert file.format_version == 2 and file.contents.pairs
         assert [part.tolist() for part in file.read(0, 5)] == [[1, 2, 3, 1, 4], [-100, 2, 3, -100, 4]]
-    project.run(
-        "train --model base --objective dpo --data pairs.h5 --seq-len 8 --max-steps 1 --output-dir run"
-    )
+    project.run("train --model base --objective dpo --data pairs.h5 --seq-len 8 --epochs 1 --output-dir run")
     assert project.metrics()[0]["targets"] == 1
 
 

@@ -49,6 +49,7 @@ def _run_folder(path, steps=3, tail=""):
     return path
 
 
+@pytest.mark.long
 def test_real_runs_and_plans_fill_every_panel(train, report, tmp_path):
     easgd = train(2, strategy="easgd", sync_every=2, max_steps=4, profile=True)
     racing = train(2, strategy="async", max_steps=4)

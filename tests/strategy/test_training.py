@@ -130,7 +130,7 @@ def test_copies_stay_identical_under_tp_and_pp(train, cluster, rule, values):
     assert summary["eval_loss"] < summary["initial_eval_loss"]
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("rule", ["paper", "diloco", "async"])
 def test_adapters_learn_in_bf16_and_the_centre_is_what_is_evaluated(train, rule):
     values = LORA | {"precision": "bf16", "learning_rate": 0.02, "max_steps": 12}
@@ -202,7 +202,7 @@ def test_the_fast_replica_takes_the_batches_and_the_stale_push_is_dropped(train,
     assert sum(Run(Path(values["output_dir"])).column("dropped_pushes")) == 1
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("rule", ["paper", "diloco", "async"])
 def test_a_checkpoint_of_the_centre_alone_is_small_and_resumes(train, rule):
     first = train(2, stop_after=5, save_contents="centre", **ALL[rule])

@@ -123,7 +123,7 @@ def test_a_run_that_is_shortened_to_its_checkpoint_makes_the_final_exchange(trai
         assert_same_bits(run.tensors("model"), run.tensors("replicas/1/model"))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3), (3, 1)])
 def test_other_replicas_restart_from_the_mean_between_exchanges(train, before, after):
     values = {"strategy": "diloco", "sync_every": 8}
@@ -213,6 +213,7 @@ def unreadable_on(rank, number):
         yield
 
 
+@pytest.mark.long
 def test_data_that_cannot_be_read_ends_the_run_after_a_save(train):
     run = Run(train.folder / "run")
     with pytest.raises(InputError, match="token file has changed"):

@@ -5,6 +5,7 @@ from hpcopt.training.profile import describe_profile
 LAYERS = 3
 
 
+@pytest.mark.long
 def test_a_profile_counts_the_steps_alone_and_changes_no_result(train):
     values = {"tp": 2, "max_steps": 4, "eval_every": 2, "micro_batch_size": 3, "recompute": 0}
     plain, profiled = train(4, **values), train(4, profile=True, **values)
