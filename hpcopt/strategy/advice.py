@@ -12,10 +12,13 @@ _BAR_WIDTH = 30
 
 THRIFTY: list[tuple[dict[str, Any], float]] = [
     ({"strategy": "easgd", "compress": "int4"}, 0.017),
-    ({"strategy": "easgd", "compress": "int4", "overlap": 1}, 0.02),
-    ({"strategy": "easgd", "compress": "topk", "overlap": 1}, 0.03),
+    ({"strategy": "easgd", "compress": "int4", "overlap": 1}, 0.036),
+    ({"strategy": "easgd", "compress": "topk", "overlap": 1}, 0.036),
 ]
-"""Settings for a slow link, each with its held-out loss above sync's in docs/strategies.md. The least first."""
+"""Settings for a slow link, each with its held-out loss above sync's in docs/strategies.md. The least first.
+
+int4 with overlap has no such figure, and borrows that of topk, which sends less.
+"""
 
 
 def describe_strategy(settings: StrategyConfig, replicas: int) -> str:

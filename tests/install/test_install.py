@@ -6,13 +6,16 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.support.launch import ROOT
 
 
 def run(*words, **options):
-    return subprocess.run(["timeout", "280", *map(str, words)], check=True, **options)
+    return subprocess.run(["timeout", "600", *map(str, words)], check=True, **options)
 
 
+@pytest.mark.timeout(900)  # It installs and compiles everything, and in CI shares its cores.
 def test_a_wheel_runs_the_main_job(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("hpcopt-*.whl")
