@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from hpcopt.cli.flags import add_run
+from hpcopt.cli.flags import add_revision, add_run
 from hpcopt.comm.mpi import launched_as
 from hpcopt.data.tokenizer_files import VOCABULARY
 from hpcopt.errors import EXIT_DONE, InputError
@@ -21,7 +21,7 @@ from hpcopt.system.console import progress_bar
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run(parser)
-    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit of the hub model or base")
+    add_revision(parser)
     parser.add_argument("--to", required=True, metavar="DIR", help="the folder to make; never overwritten")
     parser.add_argument(
         "--merge", action="store_true", help="write a whole model with the adapters added in, not an adapter"
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with (
-            open_model(args.run, args.base, revision=args.revision) as model,
+            open_model(args.run, args.base, revision=args.run_revision) as model,
             progress_bar("Exporting") as progress,
         ):
             result = export(model, Path(args.to), args.merge, args.dtype, most, progress)

@@ -212,13 +212,10 @@ def _chat(cells: Cells, tally: Tally) -> Single:
             for item, on in zip(items, mask, strict=True)
         ]
     messages = read_messages(items, cells.place, tally)
-    if cells.has("chosen") and messages and messages[-1]["role"] != "assistant":
-        messages, answer = _without_repeat(messages, _turns(cells, "chosen", "assistant", tally)[0])
-        messages = _as_context(messages) + answer
-    elif cells.has("rejected") and "chosen" in cells.columns:
-        # The chat ends in one of the answers already.
-        answer = _turns(cells, "chosen", "assistant", tally)[0]
-        messages, answer = _without_repeat(messages[:-1], answer)
+    unanswered = bool(messages) and messages[-1]["role"] != "assistant"
+    if cells.has("chosen") and (unanswered or cells.has("rejected")):
+        prompt = messages if unanswered else messages[:-1]  # A pair's chat may end in one of its answers.
+        messages, answer = _without_repeat(prompt, _turns(cells, "chosen", "assistant", tally)[0])
         messages = _as_context(messages) + answer
     return _make_chat(cells, _with_system(cells, messages, tally), None, is_old_spelling(items))
 

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from hpcopt.inference.replica import Progress, Replica
 from hpcopt.inference.sampling import Sampling
 from hpcopt.store.trained_model import TrainedModel
 from hpcopt.system import signals
-from hpcopt.system.console import Display, progress_bar
+from hpcopt.system.console import Display
 
 BATCH_SIZE = 32
 _ROWS_A_ROUND = 1000
@@ -54,10 +54,6 @@ class _Survey:
     prompts: int
     longest: int
     digests: dict[str, str]
-
-
-def _progress(title: str, display: Display) -> AbstractContextManager[Progress]:
-    return progress_bar(title) if display.loud else nullcontext(lambda done, total: None)
 
 
 def _find(request: Request, tally: Tally) -> list[Path]:
@@ -140,7 +136,7 @@ def answer_files(
                 file = stack.enter_context(closing(AnswersFile(request.output, request.resume)))
             prompts = Prompts(model, with_columns(model, asked, files), files, request.chat)
         prompts.tokenizer.date = world.bcast(prompts.tokenizer.date)
-        with _progress("Reading", display) as progress:
+        with display.progress("Reading") as progress:
             survey = _survey(prompts, tally, world, progress)
         display.say(f"Model: {model.description}")
         display.say(f"Prompts: {survey.prompts:,}, the longest of {survey.longest:,} tokens")
@@ -168,7 +164,7 @@ def answer_files(
                 batch = Batch(
                     generator, capacity.sequences, request.sampling, stops, model.spec.max_positions
                 )
-                with signals.while_training(), _progress("Answering", display) as progress:
+                with signals.while_training(), display.progress("Answering") as progress:
                     signal = Replica(prompts, share, batch, generator.ranks, file).run(
                         survey.prompts, progress
                     )

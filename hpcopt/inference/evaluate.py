@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from hpcopt.comm.group import Group
@@ -14,7 +13,7 @@ from hpcopt.inference.accuracy import TokenAccuracy
 from hpcopt.inference.held_out import open_held_out
 from hpcopt.inference.loaded import MACHINE_SETTINGS, load_runner, open_on_ranks, sized
 from hpcopt.layout.batch import TokenSequence
-from hpcopt.system.console import Display, progress_bar
+from hpcopt.system.console import Display
 
 LAYOUT_SETTINGS = (*MACHINE_SETTINGS, "pp", "micro_batch_size")
 
@@ -53,7 +52,7 @@ def evaluate(
         for line in (f"Model: {model.description}", *held_out.lines):
             display.say(line)
         settings = sized(asked, len(held_out.sequences), held_out.seq_len)
-        bar = progress_bar("Evaluating") if display.loud else nullcontext(lambda done, total: None)
+        bar = display.progress("Evaluating")
         accuracy = TokenAccuracy()
         with load_runner(model, settings, world, display.warn, objective=accuracy) as runner, bar as progress:
             accuracy.backend = runner.backend

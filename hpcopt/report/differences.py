@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from hpcopt.config.layers import applying
 from hpcopt.config.settings import OPTIONS, Settings, flag
 from hpcopt.report.inputs import Run, reporting_misfits
 from hpcopt.store.bench_tables import Table
@@ -20,11 +21,8 @@ def _show(name: str, value: Any) -> str:
 
 def _in_effect(settings: Settings) -> dict[str, str]:
     """Without those that the run's method, optimizer or strategy ignores."""
-    return {
-        name: _show(name, entry.value)
-        for name, entry in settings.entries.items()
-        if name not in _BOOKKEEPING and all(need.holds(settings) for need in OPTIONS[name].needs)
-    }
+    names = applying(settings, settings.entries.keys() - _BOOKKEEPING)
+    return {name: _show(name, settings.entries[name].value) for name in names}
 
 
 def differences(runs: Mapping[str, Run]) -> Table | None:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -104,6 +104,9 @@ class Display:
             self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
         elif self.loud:
             _print(text, sys.stdout)
+
+    def progress(self, title: str) -> AbstractContextManager[Callable[[int, int], None]]:
+        return progress_bar(title) if self.loud else nullcontext(lambda done, total: None)
 
     def warn(self, text: str) -> None:
         if self._bar:

@@ -1,7 +1,6 @@
 """DPO's reference is the model as the run begins. Its log-probabilities are found once, and checkpoints keep them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from hpcopt.engine.state import Values
 from hpcopt.errors import HpcoptError
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.spans import Span, cut
-from hpcopt.system.console import Display, progress_bar
+from hpcopt.system.console import Display
 
 _MICRO_BATCHES_A_ROUND = 64
 """Each round ends in a sum over all ranks."""
@@ -22,7 +21,6 @@ def compute_reference(engine: Engine, corpus: Corpus, display: Display, beat: Ca
     """Collective. [pairs, 2], for the training pairs and then the held-out ones."""
     total = sum(map(len, corpus.pairs))
     display.say(f"Finding the reference's log-probabilities of {total:,} pairs, once")
-    bar = progress_bar("Reference") if display.loud else nullcontext(lambda done, total: None)
     reference, done, job = np.empty((total, 2), np.float32), 0, engine.part.job
     at_once = _MICRO_BATCHES_A_ROUND * job.settings.micro_batch_size * job.grid.dp
 
@@ -34,7 +32,7 @@ def compute_reference(engine: Engine, corpus: Corpus, display: Display, beat: Ca
 
         return engine.log_probabilities(read, span.size)
 
-    with bar as progress:
+    with display.progress("Reference") as progress:
         for pairs in corpus.pairs:
             for span in cut([Span(0, len(pairs))], at_once):
                 reference[done : done + span.size] = score(pairs, span)
