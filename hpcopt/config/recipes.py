@@ -13,6 +13,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 }
 _FROM_SCRATCH = {"optimizer": "muon", "lr_schedule": "linear"}
 """Weights that AdamW has shaped go on with it."""
+_POOL = {"strategy": "diloco", "compress": "int8", "save_contents": "centre"}
 _BY_DATA = ("seq_len", "global_batch_size", "epochs", "val_split", "eval_every", "keep_best")
 
 
@@ -22,12 +23,15 @@ def pretrains(settings: Settings) -> bool:
 
 def with_recipe(settings: Settings) -> Settings:
     """For a new run. Without --recipe, a run from scratch has pre-training's values as its defaults."""
+    if settings.pool:
+        settings = settings.layered(Origin.DEFAULT, _POOL)
     if not (settings.recipe or pretrains(settings)):
         return settings
     values = RECIPES[settings.recipe or "pretrain"]
     if settings.starts_random and pretrains(settings) and settings.method in ("full", "auto"):
         values = values | _FROM_SCRATCH
-    suited = applying(settings, values.keys() - ({"weight_decay"} if settings.optimizer == "sgd" else set()))
+    unsuited = {"weight_decay"} if settings.optimizer == "sgd" else set()
+    suited = applying(settings, values.keys() - unsuited - ({"async_save"} if settings.pool else set()))
     origin = Origin.RECIPE if settings.recipe else Origin.DEFAULT
     return settings.layered(origin, {name: values[name] for name in values if name in suited})
 

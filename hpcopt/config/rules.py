@@ -27,7 +27,7 @@ _CONFLICTS: list[tuple[Callable[[Settings], object], str, str]] = [
     ),
     (lambda s: s.optimizer_bits not in (8, 32), "--optimizer-bits takes 32 or 8.", "Use 8 to save memory."),
     (
-        lambda s: s.zero and s.strategy != "sync" and s.sync_group == "1" and s.cp == 1,
+        lambda s: s.zero and s.strategy != "sync" and s.sync_group == "1" and s.cp == 1 and not s.pool,
         "--zero needs --strategy sync or a --sync-group, and so does --zero-stage: otherwise each replica has "
         "state of its own, so there is none to share out.",
         "Drop it, or use --offload optimizer.",
@@ -75,6 +75,28 @@ _CONFLICTS: list[tuple[Callable[[Settings], object], str, str]] = [
         "Give a --save-every above 0, or end the run with --max-steps.",
     ),
 ]
+
+
+_NOT_IN_A_POOL: dict[str, tuple[Callable[[Settings], object], str]] = {
+    "output_dir": (lambda s: True, "the pool's folder is the run folder"),
+    "resume": (lambda s: s.resume != "auto", "every job goes on from where the pool stands"),
+    "branch": (lambda s: True, "a pool begins at step 0; export the checkpoint, and give that to --model"),
+    "strategy": (lambda s: not s.carries, "its jobs agree by the carry rule"),
+    "easgd_rule": (lambda s: s.easgd_rule != "carry", "its jobs agree by the carry rule"),
+    "sync_group": (lambda s: True, "each job is one sync group"),
+    "overlap": (lambda s: s.overlap, "its exchanges already travel beside training"),
+    "save_every": (lambda s: not any(s.save_interval), "its jobs start from checkpoints"),
+    "save_contents": (lambda s: s.save_contents == "all", "its checkpoints hold no job's own state"),
+    "async_save": (lambda s: s.async_save, "the other jobs already train while one saves"),
+    "report_to": (lambda s: s.loggers, "no job sees the whole run; `hpcopt report` draws it"),
+}
+
+
+def check_pool(settings: Settings) -> None:
+    """Of what a user gave, before a job adds its own folder and checkpoint."""
+    for name, (conflicts, reason) in _NOT_IN_A_POOL.items():
+        if settings.pool and name in settings.given and conflicts(settings):
+            raise InputError(f"This {flag(name)} does not go with --pool: {reason}.", "Drop it.")
 
 
 def check_values(settings: Settings) -> None:

@@ -27,6 +27,8 @@ def stripe_elements() -> int:
 def saved_specs(specs: Sequence[StateSpec], contents: str) -> list[StateSpec]:
     """Shared state comes first, and so `/model` does."""
     saved = sorted((spec for spec in specs if spec.saved), key=lambda spec: not spec.shared)
+    if contents == "shared":
+        return [spec for spec in saved if spec.shared]
     return [spec for spec in saved if contents == "all" or group_of(spec, 0) == MODEL]
 
 
@@ -37,7 +39,7 @@ def group_of(spec: StateSpec, member: int) -> str:
 def saved_elements(job: Job, specs: Sequence[StateSpec]) -> int:
     return sum(
         job.whole_table.parameters(spec.covers) * (1 if spec.shared else job.sync_groups)
-        for spec in saved_specs(specs, job.settings.save_contents)
+        for spec in saved_specs(specs, job.settings.saved_state)
     )
 
 

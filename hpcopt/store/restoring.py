@@ -136,7 +136,7 @@ def restore(engine: Engine, checkpoint: Checkpoint) -> None:
     replica, specs = engine.part.member % len(saved), state_specs(job)
     weights = next(spec for spec in specs if spec.saved == MODEL)
     restorer.load_weights(weights)
-    for spec in saved_specs(specs, checkpoint.settings.save_contents):
+    for spec in saved_specs(specs, checkpoint.settings.saved_state):
         went_into_mean = _is_correction(spec) and not keeps_replicas(job, checkpoint)
         if spec != weights and not went_into_mean:
             restorer.load(spec, replica)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcopt.errors import HpcoptError, InputError
+from hpcopt.pool.folder import POOL
 from hpcopt.store.checkpoint import checkpoint_path, list_checkpoints, step_of
 from hpcopt.store.metrics_file import MetricsFile
 from hpcopt.system.lock import FolderLock
@@ -77,6 +78,10 @@ def has_diverged(path: Path) -> bool:
 
 def holds_run(path: Path) -> bool:
     return any((path / name).exists() for name in (METRICS, SUMMARY)) or bool(list_checkpoints(path))
+
+
+def holds_pool(path: Path) -> bool:
+    return (path / POOL).is_dir() and holds_run(path)
 
 
 def final_summary(path: Path) -> dict[str, Any] | None:

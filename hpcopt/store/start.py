@@ -12,6 +12,7 @@ from hpcopt.config.groups.model import NO_TOKENS, TINY
 from hpcopt.config.layers import with_adapter_shape, with_parent
 from hpcopt.config.option import Origin
 from hpcopt.config.recipes import with_recipe
+from hpcopt.config.rules import check_pool
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer.tokenizer import Tokenizer, load_tokenizer, with_template
 from hpcopt.engine.state import Source
@@ -179,6 +180,7 @@ def branch_point(name: str) -> Path:
 
 def for_new_run(settings: Settings) -> Settings:
     """Adds what the parent of a branch settles, or else an adapter and beneath that the recipe."""
+    check_pool(settings)
     if settings.branch:
         with closing(Checkpoint(branch_point(settings.branch))) as parent:
             replicas = parent.state.layout["dp"]

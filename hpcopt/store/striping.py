@@ -36,7 +36,7 @@ class Datasets:
     """A checkpoint's datasets in the order of the file. Places count elements from the first one's start."""
 
     def __init__(self, job: Job) -> None:
-        self.specs = saved_specs(state_specs(job), job.settings.save_contents)
+        self.specs = saved_specs(state_specs(job), job.settings.saved_state)
         tensors = {spec: saved_tensors(job, spec) for spec in self.specs}
         groups = {
             group_of(spec, member): tensors[spec] for member in range(job.sync_groups) for spec in self.specs

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hpcopt.config.groups.base import flag
-from hpcopt.config.groups.strategy import StrategyConfig
+from hpcopt.config.settings import Settings
 from hpcopt.integers import ceil_div
 from hpcopt.strategy.choice import strategy_of
 
@@ -24,7 +24,9 @@ int4 with overlap has no such figure, and borrows that of topk, which sends less
 SLOW_LINK_FLAGS = " ".join(f"{flag(name)} {value}" for name, value in SLOW_LINK_CHOICES[0][0].items())
 
 
-def describe_strategy(settings: StrategyConfig, replicas: int) -> str:
+def describe_strategy(settings: Settings, replicas: int) -> str:
+    if settings.pool:
+        return "one job of a pool" + ("" if settings.compress == "none" else f", which exchanges {settings.compress}")
     if strategy_of(settings).lockstep:
         return settings.strategy
     every, delay, size = settings.sync_every, settings.overlap, settings.group_size

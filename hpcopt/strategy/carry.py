@@ -18,7 +18,7 @@ from hpcopt.strategy.base import Figures, has_high_momentum
 from hpcopt.strategy.member import Member
 from hpcopt.strategy.periodic import MOVE, SPREAD, Periodic
 
-_VELOCITY, _CORRECTION, _MOVE = "outer_momentum", "correction", "strategy.move"
+_VELOCITY, _CORRECTION, MOVE_BUFFER = "outer_momentum", "correction", "strategy.move"
 
 _TUNED: dict[str, dict[str, Any]] = {
     "none": {"sync_every": 3, "outer_learning_rate": 0.8, "outer_momentum": 0.45, "adam_beta1": 0.5},
@@ -97,7 +97,7 @@ class Carry(Periodic):
     def buffers(cls, settings: Settings, size: int, chunk: int, replicas: int) -> list[Buffer]:
         length, at_once = _pieces(settings, size, chunk)
         buffers = super().buffers(settings, size, length, replicas)
-        buffers.append(Buffer(_MOVE, (length,), FP32, "strategy", phase="update"))
+        buffers.append(Buffer(MOVE_BUFFER, (length,), FP32, "strategy", phase="update"))
         if cls.over_mpi(settings):
             buffers += declare_sums(codec_of(settings), length, at_once * max(1, settings.overlap), replicas)
         return buffers
@@ -113,7 +113,7 @@ class Carry(Periodic):
         super().__init__(member)
         settings = member.settings
         self._pieces = list(cut([Span(0, member.gapless.size)], len(self._scratch)))
-        self._move = member.arrays[_MOVE]
+        self._move = member.arrays[MOVE_BUFFER]
         self._sums = BackgroundSum(member, codec_of(settings)) if self.over_mpi(settings) else None
         self._in_flight: deque[Sequence[Span]] = deque()
         self._corrected: Flat = member.flats.get(_CORRECTION, member.state.master)

@@ -15,7 +15,7 @@ from hpcopt.strategy.base import Figures, Strategy
 from hpcopt.strategy.member import Member
 
 SPREAD, MOVE = 0, 1
-_CHUNK, _NEXT_CHUNK = "strategy.chunk", "strategy.next_chunk"
+CHUNK, _NEXT_CHUNK, SQUARES = "strategy.chunk", "strategy.next_chunk", "strategy.squares"
 
 
 class Periodic(Strategy, ABC):
@@ -32,8 +32,8 @@ class Periodic(Strategy, ABC):
         # A second chunk is prepared while the first is summed. Offloaded state opens only one at a time.
         overlaps = replicas > 1 and settings.device != "cpu" and settings.offload == "none"
         buffers = [
-            Buffer(_CHUNK, (chunk,), FP32, "strategy", phase="update"),
-            Buffer("strategy.squares", (2,), FP64, "strategy"),
+            Buffer(CHUNK, (chunk,), FP32, "strategy", phase="update"),
+            Buffer(SQUARES, (2,), FP64, "strategy"),
         ]
         if overlaps and not settings.in_background:
             buffers.append(Buffer(_NEXT_CHUNK, (chunk,), FP32, "strategy", phase="update"))
@@ -46,7 +46,7 @@ class Periodic(Strategy, ABC):
     def __init__(self, member: Member) -> None:
         super().__init__(member)
         self.centre = member.flats["centre"]
-        self._scratch, self._squares = member.arrays[_CHUNK], member.arrays["strategy.squares"]
+        self._scratch, self._squares = member.arrays[CHUNK], member.arrays[SQUARES]
         self._scratches = cycle((self._scratch, member.arrays.get(_NEXT_CHUNK, self._scratch)))
 
     def next_sync_point(self, step: int) -> int:

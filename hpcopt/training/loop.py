@@ -54,7 +54,7 @@ class Loop:
         self.loggers = Loggers(session)
         self._sync_points = SyncPoints(session.engine.ranks, self._strategy.lockstep)
         self._engine.interrupt.requested = self._is_interrupted
-        self._skips_in_a_row = 0
+        self._skips_in_a_row, self._save_cost = 0, 0.0
         self._held_out_metrics: Figures = {}
         self.unsaved = not self.saver.is_own and self.step > 0
 
@@ -226,7 +226,7 @@ class Loop:
         if deadline.is_near(self._next_due(settings.eval_every) - step):
             # A guess is no reason to stop: save now, and decide with the time that it took.
             request(Request.SAVE if deadline.save_is_guessed else Request.TIME_LIMIT)
-        interval = settings.save_interval[1]
+        interval = settings.seconds_between_saves(self._save_cost)
         if interval and self._world.rank == 0 and time.monotonic() - self.saver.saved_at >= interval:
             request(Request.SAVE)
 
@@ -301,10 +301,10 @@ class Loop:
         if not (self._session.restore_folder() or self.unsaved):
             return
         if self.saver.save(self.step, self._reason_to_save(), stops, self._progress):
-            self.unsaved, seconds = False, time.monotonic() - started
+            self.unsaved, self._save_cost = False, time.monotonic() - started
             with self._world.agreed():
                 if self._file:
-                    self._file.amend(self.step, save_s=seconds)
+                    self._file.amend(self.step, save_s=self._save_cost)
 
     def _progress(self) -> tuple[Totals, list[dict[str, Any]]]:
         self._count_sent()

@@ -18,6 +18,7 @@ from hpcopt.integers import ceil_div
 LOGGERS = ("tensorboard", "wandb")
 TIMED_KEPT = 2
 """By --keep-checkpoints auto: a resume needs another where the newest is damaged."""
+_AUTO_SECONDS, _AUTO_FACTOR = (60.0, 1800.0), 100
 _SAVING = (Need("a --save-every above 0", lambda s: any(s.save_interval)),)
 
 
@@ -27,9 +28,12 @@ class RunConfig(SettingsGroup, group="run", resume=Resume.JOB):
         None, "the run's purpose: finetune is --method lora; pretrain gives loaded weights the defaults of "
         "--from-scratch, except the learning rate", resume=Resume.FIXED)
     output_dir: str = option("runs", "the run folder", "DIR", default_text="a new folder under runs/", path=True)
+    pool: str | None = option(
+        None, "in place of --output-dir: train one model together with every other job that names this folder",
+        "DIR", path=True)
     save_every: str = option(
-        "30m", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "STEPS|TIME",
-        resume=Resume.CARRY, numeric=True, check=lambda s: s.save_interval)
+        "auto", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "auto|STEPS|TIME",
+        default_text="100 times what a save costs, from 1 to 30 minutes", resume=Resume.CARRY, numeric=True, check=lambda s: s.save_interval)
     keep_checkpoints: int | str = option(
         "auto", "auto keeps those asked for by step, the best, the newest and two timed ones; N keeps the best and "
         "the newest N", "auto|all|N", needs=_SAVING, resume=Resume.CARRY, check=lambda s: s.check_kept())
@@ -73,7 +77,9 @@ class RunConfig(SettingsGroup, group="run", resume=Resume.JOB):
 
     @property
     def save_interval(self) -> tuple[int, float]:
-        """Steps and seconds between checkpoints; at most one of them is not zero."""
+        """Steps and seconds between checkpoints; at most one of them is not zero. For auto, the longest."""
+        if self.save_every == "auto":
+            return 0, _AUTO_SECONDS[1]
         if re.fullmatch(r"[0-9]{1,18}", self.save_every.strip()):
             return int(self.save_every), 0.0
         if (seconds := seconds_of(self.save_every)) is None:
@@ -82,6 +88,17 @@ class RunConfig(SettingsGroup, group="run", resume=Resume.JOB):
                 "Write it like 100, 90s, 30m or 1h30m.",
             )
         return 0, seconds
+
+    def seconds_between_saves(self, cost: float) -> float:
+        """`cost` is how long the last save held training up. Frequent saves would fill a disk that keeps them all."""
+        if self.save_every != "auto" or self.keep_checkpoints == "all":
+            return self.save_interval[1]
+        return min(max(_AUTO_SECONDS[0], _AUTO_FACTOR * cost), _AUTO_SECONDS[1])
+
+    @property
+    def saved_state(self) -> str:
+        """A pool's jobs go on from the centre and its momentum, which they share."""
+        return "shared" if self.pool else self.save_contents
 
     def check_kept(self) -> None:
         kept = self.keep_checkpoints

@@ -32,7 +32,7 @@ def setup_warnings(job: Job, model: str, held_out_sequences: int) -> list[str]:
     others = {
         _few_updates(s): "max_steps" not in s.given and 0 < (s.max_steps or 0) < _FEW_UPDATES,
         "--sync-group puts all replicas into one group, which has nobody to exchange with. Use --strategy sync.": (
-            s.group_size == grid.dp > 1
+            s.group_size == grid.dp > 1 and not s.pool
         ),
         f"{grid.tp * grid.cp} ranks share the model's {job.spec.heads} attention heads, so some wait while the "
         "others attend. Lower --cp, if the memory allows it.": grid.tp * grid.cp > job.spec.heads,

@@ -1,0 +1,161 @@
+"""A pool's files. It needs no lock and no clock, and any listing may be old.
+
+Version N of the ledger is the folder ledger/N. Its successor is drafted inside it, and renamed to ledger/N+1,
+which only one job can do. Versions are removed oldest first, so a job that wakes up late has nowhere to draft.
+"""
+
+import errno
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from hpcopt.errors import DamagedFileError
+from hpcopt.pool.ledger import Json, Ledger, sealed, unsealed
+from hpcopt.system.publish import flush_to_disk, reporting_failure
+
+POOL = "pool"
+_LEDGER, _ABOUT = "ledger.json", "about.json"
+_VERSIONS_KEPT = 4
+_LOST_RACE = (errno.ENOENT, errno.ESTALE, errno.EEXIST, errno.ENOTEMPTY)
+
+
+class Disk:
+    """Every call that the protocol makes, so that a simulation can stand in."""
+
+    listdir, mkdir, rename, unlink, rmdir, truncate = map(
+        staticmethod, (os.listdir, os.mkdir, os.rename, os.unlink, os.rmdir, os.truncate)
+    )
+
+    def read(self, path: Path) -> bytes:
+        return path.read_bytes()
+
+    def write(self, path: Path, content: bytes, offset: int = 0) -> None:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(offset)
+            file.write(content)
+        flush_to_disk(path)
+
+
+class PoolFolder:
+    """One job's view: `ledger` is the newest version that it has seen."""
+
+    def __init__(self, run: Path, disk: Disk | None = None) -> None:
+        self.run, self.disk = run, disk or Disk()
+        self.files, self._versions = run / POOL / "files", run / POOL / "ledger"
+        self.version, self.ledger, self._content = -1, Ledger(), sealed(Ledger())
+
+    def _list(self, folder: Path) -> list[str]:
+        try:
+            return list(self.disk.listdir(folder))
+        except OSError as error:
+            if error.errno in _LOST_RACE:
+                return []
+            raise
+
+    def _listed_versions(self) -> list[int]:
+        return sorted(int(name) for name in self._list(self._versions) if name.isdecimal())
+
+    def refresh(self, outdated: bool = False) -> bool:
+        """Returns whether there was news. A view that is known to be `outdated` need not wait for a new listing."""
+        with reporting_failure(self._versions):
+            version = max([self.version + outdated, *self._listed_versions()])
+            if version == self.version:
+                return False
+            path = self._versions / str(version) / _LEDGER
+            try:
+                content = self.disk.read(path)
+                self.ledger, self._content, self.version = Ledger.read(content, path), content, version
+            except DamagedFileError as error:
+                raise DamagedFileError(
+                    error.cause, f"Export the newest checkpoint in {self.run}, and start a new pool from that model."
+                ) from None
+            except OSError as error:
+                if error.errno not in _LOST_RACE:
+                    raise
+        return self.version == version
+
+    def draft(self) -> Ledger:
+        return Ledger.read(self._content, self._versions)
+
+    def commit(self, ledger: Ledger) -> bool:
+        """Makes it the successor of this view. NFS may report a rename as failed that took place."""
+        token, content = secrets.token_hex(8), sealed(ledger)
+        draft = inner = self._versions / str(self.version) / token
+        target = self._versions / str(self.version + 1)
+        with reporting_failure(self._versions):
+            if self.version < 0:
+                for folder in (self.run, self.files.parent, self.files):
+                    with suppress(FileExistsError):
+                        self.disk.mkdir(folder)
+                draft, target = self.files / f"0-{token}", self._versions
+                inner = draft / "0"
+            try:
+                for folder in dict.fromkeys((draft, inner)):
+                    self.disk.mkdir(folder)
+                self.disk.write(inner / _LEDGER, content)
+                self.disk.rename(draft, target)
+            except OSError as error:
+                if error.errno not in _LOST_RACE:
+                    raise
+                return False
+        self.ledger, self._content, self.version = ledger, content, self.version + 1
+        return True
+
+    def open_parcel(self, name: str) -> Path:
+        with reporting_failure(self.files / name):
+            self.disk.mkdir(self.files / name)
+        return self.files / name
+
+    def describe_parcel(self, name: str, about: Json) -> None:
+        with reporting_failure(self.files / name):
+            self.disk.write(self.files / name / _ABOUT, sealed(about | {"name": name}))
+
+    def about(self, name: str) -> Json | None:
+        """None where it cannot be read now."""
+        try:
+            about = unsealed(self.disk.read(path := self.files / name / _ABOUT), path)
+        except OSError:
+            return None
+        if about["name"] != name:
+            raise DamagedFileError(f"{path} is that of {about['name']}.")
+        return about
+
+    def adopt(self) -> None:
+        """Moves the founder's files into the run folder. Any job may, any number of times."""
+        for name in self.ledger.founded:
+            target = self.run / name.partition("/")[2]
+            with reporting_failure(target):
+                try:
+                    self.disk.rename(self.files / name, target)
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ESTALE):
+                        raise
+
+    def _remove_folder(self, path: Path) -> None:
+        for name in self.disk.listdir(path):
+            try:
+                self.disk.unlink(path / name)
+            except (IsADirectoryError, PermissionError):
+                self._remove_folder(path / name)
+            except FileNotFoundError:
+                pass
+        self.disk.rmdir(path)
+
+    def remove(self, folders: Iterable[Path]) -> None:
+        """What cannot go now goes with a later sweep."""
+        for path in folders:
+            with suppress(OSError):
+                self._remove_folder(path)
+
+    def sweep(self) -> None:
+        self.adopt()
+        with suppress(OSError):
+            self.remove(self.files / name for name in self._list(self.files) if self.ledger.is_garbage(name))
+            old = [version for version in self._listed_versions() if version <= self.version - _VERSIONS_KEPT]
+            if old:
+                with suppress(FileNotFoundError):  # A listing that took long may have missed it.
+                    self.disk.rmdir(self._versions / str(old[0] - 1))
+                for version in range(old[0], old[-1] + 1):
+                    self._remove_folder(self._versions / str(version))  # Any failure ends the sweep.
