@@ -1,7 +1,9 @@
-"""Ends a job in which no rank makes progress, and prints where each rank is.
+"""Ends a job in which no rank makes progress, or one is frozen, and prints where each rank is.
 
 A rank that gets on says so in a file of the run folder, so the ranks that wait for it keep waiting. MPI
 cannot carry that news: not every library lets a second thread call it while the first one is stuck.
+Each rank also rewrites a slot of its own there and watches the next rank's, since under `async` the others
+work on without a frozen one.
 """
 
 import atexit
@@ -26,6 +28,11 @@ from hpcopt.errors import EXIT_FAILURE
 _TICKS = 8
 _LONGEST_TICK = 60.0
 _OWN_BYTES_A_TICK = 4096
+_SIGN_BYTES = 8
+_SLOT_BYTES = 4096
+"""NFS writes back whole pages, so nodes that shared one would undo each other's signs."""
+_FINISHED = bytes(_SIGN_BYTES)
+"""A slot that was never written reads alike."""
 # Other threads download and prefetch, but they also renew the lock and draw a progress bar, hung or not.
 _BACKGROUND_BYTES_A_SECOND = 16384
 # MPI spins while it waits, and so does any call of CUDA's behind a collective that never ends.
@@ -91,6 +98,44 @@ def _repeat(work: Callable[[], None], tick: float, closed: threading.Event) -> N
     threading.Thread(target=loop, name="hpcopt-watchdog", daemon=True).start()
 
 
+def _read_sign(pulse: Path, slot: int) -> bytes:
+    """Opened anew each time, which makes NFS look for other nodes' writes."""
+    with pulse.open("rb", buffering=0) as file:
+        return os.pread(file.fileno(), _SIGN_BYTES, slot * _SLOT_BYTES)
+
+
+def _write_sign(pulse: Path, slot: int, sign: bytes) -> None:
+    with pulse.open("r+b", buffering=0) as file:
+        os.pwrite(file.fileno(), sign, slot * _SLOT_BYTES)
+
+
+class _Neighbour:
+    """The next rank in a ring. Slot 0 is the whole job's, and slot r + 1 is rank r's."""
+
+    def __init__(self, pulse: Path, rank: int, ranks: int) -> None:
+        self.rank, self.silent_ticks = (rank + 1) % ranks, 0
+        self._pulse, self._own_slot, self._heard = pulse, rank + 1, b""
+        self._has_left, self._writing = False, threading.Lock()
+
+    def _show_life(self) -> None:
+        with self._writing:
+            _write_sign(self._pulse, self._own_slot, _FINISHED if self._has_left else os.urandom(_SIGN_BYTES))
+
+    def listen(self) -> None:
+        """Silence counts only while this rank can write, since a full disk or a lost folder stops both."""
+        news = b""
+        with suppress(OSError):
+            self._show_life()
+            news = _read_sign(self._pulse, self.rank + 1)
+        is_silent = news == self._heard and news not in (b"", _FINISHED)
+        self._heard, self.silent_ticks = news, self.silent_ticks + 1 if is_silent else 0
+
+    def leave(self) -> None:
+        self._has_left = True
+        with suppress(OSError):
+            self._show_life()
+
+
 class _Activity(NamedTuple):
     beats: int
     own_bytes: int
@@ -106,13 +151,16 @@ class Watchdog:
 
     running: ClassVar[bool] = False
 
-    def __init__(self, timeout: float, pulse: Path, rank: int) -> None:
+    def __init__(self, timeout: float, pulse: Path, rank: int, ranks: int = 1) -> None:
         self._timeout, self._pulse, self._rank = timeout, pulse, rank
+        self._neighbour = _Neighbour(pulse, rank, ranks) if timeout and ranks > 1 else None
         self.tick = min(timeout / _TICKS, _LONGEST_TICK)
         self._watched, self._task = threading.get_ident(), f"self/task/{threading.get_native_id()}"
         self._beats = self._signs = self._signs_judged = self._idle_ticks = 0
         self._heard, self._last = b"", self._activity()
         self._closed = threading.Event()
+        if self._neighbour:
+            self._neighbour.listen()
         Watchdog.running = True
         # Two threads, because the one that uses the file hangs when the file system does.
         for work in (self.listen, self.judge) if timeout else ():
@@ -124,6 +172,8 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
         Watchdog.running = False
+        if self._neighbour:
+            self._neighbour.leave()
 
     def _computed(self) -> float | None:
         """The watched thread's processor time, unless it is spinning in a wait for other ranks or the GPU."""
@@ -150,21 +200,38 @@ class Watchdog:
                 or now.computed not in (None, last.computed)
             ):
                 self._signs += 1
-                with self._pulse.open("r+b", buffering=0) as file:
-                    file.write(os.urandom(8))
-            elif (news := self._pulse.read_bytes()) != self._heard:
+                _write_sign(self._pulse, 0, os.urandom(_SIGN_BYTES))
+            elif (news := _read_sign(self._pulse, 0)) != self._heard:
                 self._signs += 1
                 self._heard = news
+        if self._neighbour:
+            self._neighbour.listen()
 
     def judge(self) -> None:
         """Once a tick."""
         self._idle_ticks = self._idle_ticks + 1 if self._signs == self._signs_judged else 0
         self._signs_judged = self._signs
-        if self._idle_ticks * self.tick >= self._timeout:
+        # Where all wait for the frozen rank, they end together a little later, and each prints its stack.
+        works_on = self._idle_ticks < _TICKS // 2
+        if self._is_idle or (works_on and self._silent_seconds >= self._timeout):
             self._end_job()
 
+    @property
+    def _is_idle(self) -> bool:
+        return self._idle_ticks * self.tick >= self._timeout
+
+    @property
+    def _silent_seconds(self) -> float:
+        return self._neighbour.silent_ticks * self.tick if self._neighbour else 0.0
+
     def _end_job(self) -> None:
-        _end_job(_no_progress(self._timeout), self._watched, self._rank, self.tick)
+        causes = [_no_progress(self._timeout)] if self._is_idle else []
+        if self._neighbour and self._silent_seconds >= self._timeout / 2:
+            causes.append(
+                f"rank {self._neighbour.rank} has given no sign of life for {self._silent_seconds:g} s, so it is "
+                "frozen or its node is lost. If it was only held up, raise --hang-timeout."
+            )
+        _end_job("\nhpcopt: error: ".join(causes), self._watched, self._rank, self.tick)
 
 
 class OuterWatchdog:

@@ -73,6 +73,64 @@ def test_one_rank_that_works_keeps_the_job_alive(tmp_path, work):
         assert job.run(2 * DEFAULT, each_tick) is None and not job.ended
 
 
+class Ring:
+    """Three ranks that work without waiting for each other, as under `async`."""
+
+    def __init__(self, pulse, monkeypatch):
+        self.pulse, self.ended = pulse, {}
+        pulse.write_bytes(bytes(8))
+        monkeypatch.setattr(Watchdog, "running", False)
+        monkeypatch.setattr(watchdog, "_repeat", lambda *_: None)
+        monkeypatch.setattr(
+            watchdog, "_end_job", lambda cause, _, rank, __: self.ended.setdefault(rank, cause)
+        )
+        self.ranks = [Watchdog(80, pulse, rank, 3) for rank in range(3)]
+
+    def run(self, seconds, frozen=None, works=True):
+        for _ in range(seconds // 10):
+            for rank in (rank for number, rank in enumerate(self.ranks) if number != frozen):
+                if works:
+                    rank.beat()
+                in_background(rank.listen)
+                rank.judge()
+        return self.ended
+
+
+@pytest.fixture
+def ring(tmp_path, monkeypatch):
+    return Ring(tmp_path / "pulse", monkeypatch)
+
+
+@pytest.mark.parametrize("frozen", range(3))
+def test_a_frozen_rank_is_named_though_the_others_work(ring, frozen):
+    assert not ring.run(70, frozen)
+    (cause,) = ring.run(20, frozen).values()
+    assert cause.startswith(f"rank {frozen} has given no sign of life for 80 s")
+
+
+def test_ranks_that_wait_for_a_frozen_one_all_end_and_one_names_it(ring):
+    ring.run(10)
+    ended = ring.run(110, frozen=1, works=False)
+    assert all("no rank has made progress" in ended[rank] for rank in (0, 2))
+    assert "rank 1 has given no sign" in ended[0] and "no sign" not in ended[2]
+
+
+def test_a_rank_that_was_held_up_or_has_finished_is_not_lost(ring):
+    for _ in range(3):
+        assert not ring.run(60, frozen=1) and not ring.run(10)
+    ring.ranks[1].close()
+    ring.ranks[1].listen()  # Its thread may be in the middle of a tick.
+    assert not ring.run(800, frozen=1)
+
+
+def test_a_removed_folder_is_no_alarm_and_the_watch_goes_on_once_it_is_back(ring):
+    ring.run(20)
+    ring.pulse.unlink()
+    assert not ring.run(800)
+    ring.pulse.write_bytes(bytes(8))
+    assert not ring.run(800) and ring.run(100, frozen=2)
+
+
 @pytest.mark.parametrize(("timeout", "limit"), [(DEFAULT, DEFAULT + 45), (0, None)])
 def test_only_the_time_outside_a_run_is_limited(tmp_path, monkeypatch, timeout, limit):
     ended = []

@@ -58,7 +58,7 @@ def lock_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFol
                 folder = RunFolder(named) if named else RunFolder.named_after(settings.model)
                 stack.callback(folder.close)
         path = world.bcast(folder.path if folder else Path())
-        with closing(Watchdog(settings.hang_seconds, path / PULSE, world.rank)) as watchdog:
+        with closing(Watchdog(settings.hang_seconds, path / PULSE, world.rank, world.size)) as watchdog:
             yield path, folder, watchdog
 
 
