@@ -195,6 +195,8 @@ def with_checkpoint(
                 else "Drop the flag to go on, or export the run and start a new one from it.",
             )
     names = _SHAPING | _names(Resume.MOVE, Resume.CARRY)
+    if settings.pool:  # Its jobs may have any devices.
+        names -= {"precision"} - saved.given
     if not settings.given & _names(Resume.LENGTH):
         names |= _names(Resume.LENGTH)
     grid = settings.given & {"tp", "pp", "cp"}

@@ -6,6 +6,7 @@ which only one job can do. Versions are removed oldest first, so a job that wake
 
 import errno
 import os
+import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,15 +25,14 @@ _LOST_RACE = (errno.ENOENT, errno.ESTALE, errno.EEXIST, errno.ENOTEMPTY)
 class Disk:
     """Every call that the protocol makes, so that a simulation can stand in."""
 
-    listdir, mkdir, rename, unlink, rmdir, truncate = map(
-        staticmethod, (os.listdir, os.mkdir, os.rename, os.unlink, os.rmdir, os.truncate)
-    )
+    listdir, mkdir, rmdir = staticmethod(os.listdir), staticmethod(os.mkdir), staticmethod(os.rmdir)
+    rename, unlink, truncate = staticmethod(os.rename), staticmethod(os.unlink), staticmethod(os.truncate)
 
     def read(self, path: Path) -> bytes:
         return path.read_bytes()
 
     def write(self, path: Path, content: bytes, offset: int = 0) -> None:
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(offset)
             file.write(content)
         flush_to_disk(path)
@@ -45,6 +45,7 @@ class PoolFolder:
         self.run, self.disk = run, disk or Disk()
         self.files, self._versions = run / POOL / "files", run / POOL / "ledger"
         self.version, self.ledger, self._content = -1, Ledger(), sealed(Ledger())
+        self._has_adopted = False
 
     def _list(self, folder: Path) -> list[str]:
         try:
@@ -69,7 +70,8 @@ class PoolFolder:
                 self.ledger, self._content, self.version = Ledger.read(content, path), content, version
             except DamagedFileError as error:
                 raise DamagedFileError(
-                    error.cause, f"Export the newest checkpoint in {self.run}, and start a new pool from that model."
+                    error.cause,
+                    f"Export the newest checkpoint in {self.run}, and start a new pool from that model.",
                 ) from None
             except OSError as error:
                 if error.errno not in _LOST_RACE:
@@ -86,9 +88,6 @@ class PoolFolder:
         target = self._versions / str(self.version + 1)
         with reporting_failure(self._versions):
             if self.version < 0:
-                for folder in (self.run, self.files.parent, self.files):
-                    with suppress(FileExistsError):
-                        self.disk.mkdir(folder)
                 draft, target = self.files / f"0-{token}", self._versions
                 inner = draft / "0"
             try:
@@ -124,7 +123,7 @@ class PoolFolder:
 
     def adopt(self) -> None:
         """Moves the founder's files into the run folder. Any job may, any number of times."""
-        for name in self.ledger.founded:
+        for name in () if self._has_adopted else self.ledger.founded:
             target = self.run / name.partition("/")[2]
             with reporting_failure(target):
                 try:
@@ -132,6 +131,7 @@ class PoolFolder:
                 except OSError as error:
                     if error.errno not in (errno.ENOENT, errno.ESTALE):
                         raise
+        self._has_adopted = bool(self.ledger.founded)
 
     def _remove_folder(self, path: Path) -> None:
         for name in self.disk.listdir(path):
@@ -149,10 +149,20 @@ class PoolFolder:
             with suppress(OSError):
                 self._remove_folder(path)
 
+    def _prune_checkpoints(self) -> None:
+        """A later one than the ledger knows may be about to be entered."""
+        kept, folder = {saved.step for saved in self.ledger.checkpoints}, self.run / "checkpoints"
+        for name in self._list(folder) if kept else ():
+            step = int(match[1]) if (match := re.fullmatch(r"step-(\d+)\.h5", name)) else None
+            if step is not None and step not in kept and (step < max(kept) or self.ledger.finished):
+                with suppress(FileNotFoundError):
+                    self.disk.unlink(folder / name)
+
     def sweep(self) -> None:
         self.adopt()
         with suppress(OSError):
             self.remove(self.files / name for name in self._list(self.files) if self.ledger.is_garbage(name))
+            self._prune_checkpoints()
             old = [version for version in self._listed_versions() if version <= self.version - _VERSIONS_KEPT]
             if old:
                 with suppress(FileNotFoundError):  # A listing that took long may have missed it.

@@ -220,7 +220,7 @@ class Ledger:
         seat, _, parcel = name.partition("-")
         if not seat.isdecimal() or int(seat) > self.joined:
             return False
-        if any(each.name == name for each in (*self.pushes, *self.rounds)):
+        if any(push.name == name for push in self.pushes) or any(each.name == name for each in self.rounds):
             return False
         own = self.seats.get(int(seat))
         return own is None or (parcel.isdecimal() and int(parcel) <= own.published)

@@ -96,6 +96,20 @@ def has_finished(path: Path) -> bool:
     return final_summary(path) is not None
 
 
+def link_best(run: Path, step: int | None, scratch: Path) -> None:
+    """Removes the link if there is no such checkpoint. Raises an `OSError` if no link can be made."""
+    link, partial = run / BEST, scratch / (BEST + PARTIAL_SUFFIX)
+    if step is None or not checkpoint_path(run, step).exists():
+        if link.is_symlink():
+            link.unlink()
+    elif link.exists() and not link.is_symlink():
+        raise FileExistsError(errno.EEXIST, "something else has that name")
+    elif behind_best(link) != checkpoint_path(run, step):
+        partial.unlink(missing_ok=True)
+        partial.symlink_to(checkpoint_path(Path(), step))
+        partial.replace(link)
+
+
 class RunFolder:
     """Locks the folder. Until `begin` is called, closing it removes whatever this job put there."""
 
@@ -170,18 +184,8 @@ class RunFolder:
                 (self.path / BEST).unlink(missing_ok=True)
 
     def link_best(self, step: int | None) -> None:
-        """Removes the link if there is no such checkpoint. Raises an `OSError` if no link can be made."""
-        link, partial = self.path / BEST, self.path / (BEST + PARTIAL_SUFFIX)
         self._lock.confirm()
-        if step is None or not checkpoint_path(self.path, step).exists():
-            if link.is_symlink():
-                link.unlink()
-        elif link.exists() and not link.is_symlink():
-            raise FileExistsError(errno.EEXIST, "something else has that name")
-        elif behind_best(link) != checkpoint_path(self.path, step):
-            partial.unlink(missing_ok=True)
-            partial.symlink_to(checkpoint_path(Path(), step))
-            partial.replace(link)
+        link_best(self.path, step, self.path)
 
     @property
     def is_lost(self) -> bool:

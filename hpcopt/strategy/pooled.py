@@ -14,7 +14,9 @@ from hpcopt.strategy.periodic import CHUNK, SQUARES
 
 PIECE = 1 << 19
 """The values that are packed together, in every job."""
-OUTBOX, PACKED, INBOX, DECODED, PLACED = (f"pool.{n}" for n in ("outbox", "packed", "inbox", "decoded", "placed"))
+OUTBOX, PACKED, INBOX, DECODED, PLACED = (
+    f"pool.{n}" for n in ("outbox", "packed", "inbox", "decoded", "placed")
+)
 
 
 def sum_codec(settings: StrategyConfig) -> Codec | None:
@@ -53,10 +55,6 @@ class Pooled(Carry):
             Buffer(OUTBOX, (packed_bytes(codec, size),), BYTE, "strategy", "host"),
         ]
 
-    @property
-    def pieces(self) -> list[Span]:
-        return self._pieces
-
     def distance(self, piece: Span) -> Array:
         return self._distance(piece)
 
@@ -77,5 +75,7 @@ class Pooled(Carry):
     def weight(cls, settings: Settings, steps: list[int]) -> float:
         """Of the pushes in a sum, by their jobs' steps. Each batch counts alike, and equal pushes give their mean."""
         jobs = sum(steps) / max(steps)
-        rates: list[Any] = [cls.defaults(settings, count)["outer_learning_rate"] for count in (round(jobs), 1)]
+        rates: list[Any] = [
+            cls.defaults(settings, count)["outer_learning_rate"] for count in (round(jobs), 1)
+        ]
         return float(1 if "outer_learning_rate" in settings.given else rates[0] / rates[1]) / jobs

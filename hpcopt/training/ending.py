@@ -11,8 +11,9 @@ from hpcopt.errors import DivergenceError, HpcoptError
 from hpcopt.store.checkpoint import Checkpoint, checkpoint_path
 from hpcopt.store.run_folder import BEST, behind_best, origin_of
 from hpcopt.system.console import format_loss
+from hpcopt.training.log.metrics import Totals
 from hpcopt.training.loop import Loop
-from hpcopt.training.saving.saver import COLLAPSED, NOT_FINITE
+from hpcopt.training.saving.probe import COLLAPSED, NOT_FINITE
 from hpcopt.training.setup.session import Session
 
 
@@ -58,11 +59,11 @@ def _check_final_model(session: Session, loop: Loop) -> None:
     if world.bcast(loop.totals.skipped) >= updates:
         loop.saver.fallback = None  # A resume would have no step left in which to do better.
         raise DivergenceError("No update was made, since no step had a finite loss and gradient.")
-    held_out, excess = loop.has_held_out, loop.saver.excess_loss()
+    held_out, excess = loop.has_held_out, loop.saver.probe.excess_loss()
     if excess == COLLAPSED:
         raise DivergenceError("The weights have grown so large that the model's outputs are all alike.")
     if excess != NOT_FINITE or loop.totals.eval_loss is not None:
-        _check_not_ruined(session, loop, excess or 0.0)
+        check_not_ruined(session, loop.totals, excess or 0.0)
     if held_out and loop.totals.eval_loss is not None:
         return
     cause = f"The {'held-out loss' if held_out else 'loss'} at the end of the run is not finite."
@@ -76,9 +77,9 @@ def _check_final_model(session: Session, loop: Loop) -> None:
             )
 
 
-def _check_not_ruined(session: Session, loop: Loop, excess: float) -> None:
+def check_not_ruined(session: Session, totals: Totals, excess: float) -> None:
     """A model that began badly, or one that only knows its training data too well, has not diverged."""
-    totals, uniform = loop.totals, math.log(session.job.spec.vocab)
+    uniform = math.log(session.job.spec.vocab)
     first, last = session.engine.ranks.world.bcast((totals.first_loss, totals.loss))
     loss = 2 * uniform + excess if totals.eval_loss is None else totals.eval_loss
     fits_training_data = not excess and (last or 0.0) <= uniform

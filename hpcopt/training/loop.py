@@ -4,9 +4,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from hpcopt.engine.runner import Reader
 from hpcopt.errors import DivergenceError
-from hpcopt.layout.batch import TokenSequence
 from hpcopt.optim.schedule import learning_rate
 from hpcopt.strategy.advice import warnings_about
 from hpcopt.strategy.base import Figures, Work
@@ -22,7 +20,7 @@ from hpcopt.training.setup.session import Session
 from hpcopt.training.sync_points import Request, SyncPoints
 
 # fp16 may need this many halvings of its loss scale; in other types a few failures in a row mean divergence.
-_MOST_SKIPS_IN_A_ROW = {"fp16": 30, "bf16": 5, "fp32": 5}
+MOST_SKIPS_IN_A_ROW = {"fp16": 30, "bf16": 5, "fp32": 5}
 _STOPS = {
     Request.SIGNAL: "a signal asked for it",
     Request.TIME_LIMIT: "the time limit is near",
@@ -178,7 +176,7 @@ class Loop:
         group, grid = self._engine.ranks.group, self._session.job.grid
         read, mine = self._batches.batch(work.step, (work.share * group.size + group.rank) // grid.cp)
         rate = learning_rate(self._settings, work.step, self._last)
-        read = self._log.utilisation.watching(self._reader(read))
+        read = self._log.utilisation.watching(self._session.beating(read))
         outcome = self._engine.step(read, mine, work.step, rate)
         self._sources.end_step(done=not outcome.interrupted)
         if outcome.interrupted:
@@ -194,15 +192,6 @@ class Loop:
         self._skips_in_a_row = 0 if outcome.finite else self._skips_in_a_row + 1
         self._make_requests(work.step)
         return True
-
-    def _reader(self, read: Reader) -> Reader:
-        """Every micro-batch counts as progress, however long the step or the evaluation takes."""
-
-        def read_and_beat(index: int) -> TokenSequence:
-            self._session.watchdog.beat()
-            return read(index)
-
-        return read_and_beat
 
     def _make_urgent_requests(self) -> None:
         if signals.received():
@@ -221,7 +210,7 @@ class Loop:
     def _make_requests(self, step: int) -> None:
         settings, deadline, request = self._settings, self._deadline, self._sync_points.request
         self._make_urgent_requests()
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW[settings.precision]:
+        if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW[settings.precision]:
             request(Request.DIVERGED)
         if deadline.is_near(self._next_due(settings.eval_every) - step):
             # A guess is no reason to stop: save now, and decide with the time that it took.
@@ -255,7 +244,7 @@ class Loop:
         if self.requests & Request.URGENT:
             return None
         started = time.monotonic()
-        outcome = self._sources.evaluate(self._reader)
+        outcome = self._sources.evaluate(self._session.beating)
         self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
         self._poll_requests()
         self._held_out_metrics = objective_metrics(self._engine.objective, [outcome], "eval_")
@@ -268,7 +257,7 @@ class Loop:
         last = self.step == self._last or self.stopped_early
         if Request.DIVERGED in requests:
             raise DivergenceError(
-                f"The loss or gradient was not finite {_MOST_SKIPS_IN_A_ROW[settings.precision]} times in "
+                f"The loss or gradient was not finite {MOST_SKIPS_IN_A_ROW[settings.precision]} times in "
                 f"a row, by step {self.step:,}."
             )
         stops = self._announce_stop() or last or (self.step == settings.stop_after and self.unsaved)

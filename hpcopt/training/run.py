@@ -8,6 +8,7 @@ from hpcopt.comm.group import Group
 from hpcopt.config.rules import check_values
 from hpcopt.config.settings import Settings
 from hpcopt.errors import HpcoptError
+from hpcopt.plan.output.command import with_plan_file
 from hpcopt.store import snapshot
 from hpcopt.store.run_folder import holds_run
 from hpcopt.system import signals
@@ -17,6 +18,7 @@ from hpcopt.training.log.profile import Profile, describe_profile
 from hpcopt.training.log.summary import describe_summary, summarise
 from hpcopt.training.loggers.processes import check_loggers
 from hpcopt.training.loop import Loop
+from hpcopt.training.pool.run import train_in_pool
 from hpcopt.training.saving.best import check_held_out, warn_if_idle
 from hpcopt.training.saving.deadline import Deadline, seconds_left, seconds_left_now
 from hpcopt.training.setup.resume import finished_unsaved
@@ -37,6 +39,8 @@ def train(
         # A plan or a checkpoint may still bring held-out files.
         earlier = (settings.plan, settings.resume, settings.branch)
         check_held_out(settings, any((settings.val_split, settings.eval_data, *earlier)))
+    if world.once(lambda: with_plan_file(settings).pool):
+        return train_in_pool(settings, world, display, started)
     if summary := world.once(lambda: finished_unsaved(settings)):
         display.say(
             f"The run in {settings.output_dir} is complete at step {summary['steps']:,}; it saved no model "
@@ -89,7 +93,9 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
 
 
 def _write_summary(session: Session, ending: Ending, loop: Loop, profile: Profile | None) -> dict[str, Any]:
-    summary = summarise(session, ending, loop)
+    summary = summarise(
+        session, ending, loop.step, loop.stopped_early, loop.totals, loop.saver.evaluations.best
+    )
     if profile:
         summary["profile"] = profile.gather()
         for line in describe_profile(summary["profile"]):

@@ -13,7 +13,7 @@ import pytest
 
 from hpcopt.engine.engine import Engine
 from hpcopt.errors import DivergenceError, InputError
-from hpcopt.training.saving.saver import Saver
+from hpcopt.training.saving.probe import Probe
 from tests.support.runs import Run, assert_same_bits, counting_rows, read_tensors, write_rows
 from tests.training.faults import at_steps, train_with
 
@@ -72,13 +72,13 @@ def test_weights_so_large_that_every_token_is_as_likely_are_no_success(train):
 
 @contextmanager
 def uniform_on_the_first_sequence():
-    probe = Saver._probe
+    probe = Probe._probe
 
-    def by_chance(saver, centre):
-        outcome, uniform = probe(saver, centre), math.log(saver._session.job.spec.vocab)
-        return outcome if saver._probed.start else replace(outcome, loss_sum=uniform * outcome.targets)
+    def by_chance(own, centre):
+        outcome, uniform = probe(own, centre), math.log(own._session.job.spec.vocab)
+        return outcome if own._probed.start else replace(outcome, loss_sum=uniform * outcome.targets)
 
-    with mock.patch.object(Saver, "_probe", by_chance):
+    with mock.patch.object(Probe, "_probe", by_chance):
         yield
 
 

@@ -20,7 +20,7 @@ from hpcopt.strategy.advice import describe_totals, warnings_about
 from hpcopt.system.console import Warn, format_loss, format_seconds
 from hpcopt.training.ending import Ending
 from hpcopt.training.log.metrics import Totals
-from hpcopt.training.loop import Loop
+from hpcopt.training.saving.best import Evaluation
 from hpcopt.training.setup.session import Session
 
 
@@ -59,19 +59,20 @@ def _rank_report(engine: Engine) -> dict[str, Any]:
     }
 
 
-def summarise(session: Session, ending: Ending, loop: Loop) -> dict[str, Any]:
+def summarise(
+    session: Session, ending: Ending, step: int, stopped_early: bool, totals: Totals, best: Evaluation | None
+) -> dict[str, Any]:
     """Collective; every rank gets the same."""
     engine, job, world = session.engine, session.job, session.engine.ranks.world
     ranks = world.allgather({"host": platform.node(), **asdict(engine.part.position), **_rank_report(engine)})
     strategy, fallbacks = engine.strategy.totals(), world.allgather(engine.backend.fallbacks)
-    totals, best = loop.totals, loop.saver.evaluations.best
 
     def assemble() -> dict[str, Any]:
         return {
             "status": ending.status,
             **({"error": str(ending.error)} if ending.error else {}),
-            "steps": loop.step,
-            "stopped_early": loop.stopped_early,
+            "steps": step,
+            "stopped_early": stopped_early,
             **asdict(totals),
             "best_step": best.step if best else None,
             "best_eval_loss": best.loss if best else None,

@@ -1,9 +1,7 @@
 """Saves a run's checkpoints, and knows which one it can go back to."""
 
-import math
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
@@ -13,7 +11,6 @@ from typing import Any, Literal
 
 from hpcopt.engine.runner import Outcome
 from hpcopt.errors import DivergenceError, HpcoptError
-from hpcopt.layout.spans import Span
 from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import RunState, checkpoint_path, list_checkpoints, step_of
 from hpcopt.store.hf.source import local_weights
@@ -22,13 +19,10 @@ from hpcopt.system.privacy import closed_bits, restrict
 from hpcopt.training.log.metrics import Totals
 from hpcopt.training.saving.best import Evaluations
 from hpcopt.training.saving.deadline import Deadline
+from hpcopt.training.saving.probe import NOT_FINITE, Probe
 from hpcopt.training.saving.pruning import Unasked
 from hpcopt.training.setup.session import Session
 
-NOT_FINITE = sys.float_info.max
-"""The excess loss of weights whose loss is not finite. JSON has no infinity."""
-COLLAPSED = NOT_FINITE / 2
-"""Of weights so large that a norm overflows and returns zeros, which makes the loss that of a uniform guess."""
 EVALUATIONS = "evaluations"
 UNASKED = "unasked"
 """Their keys in a checkpoint's `progress`."""
@@ -38,6 +32,38 @@ Reason = Literal["step", "time", "best"]
 
 Progress = Callable[[], tuple[Totals, list[dict[str, Any]]]]
 """Collective. The run's totals, and what replicas have done ahead."""
+
+
+def run_state(session: Session, step: int, progress: dict[str, Any], ahead: list[dict[str, Any]]) -> RunState:
+    """Collective."""
+    engine = session.engine
+    return RunState(
+        step=step,
+        sequences=session.sequences_of(step).stop,
+        settings=session.job.settings.to_json(),
+        config=session.source.config,
+        layout=asdict(session.job.grid),
+        base_fingerprint=session.base_fingerprint,
+        data_fingerprint=session.corpus.fingerprint,
+        data_sources=session.corpus.sources,
+        source_epochs=session.corpus.epochs_after(session.sequences_of(step).stop),
+        source_offsets=session.corpus.mixture.offsets if session.corpus.mixture else [],
+        optimizers=snapshot.optimizer_states(engine),
+        strategy=engine.strategy.totals(),
+        progress=progress,
+        revision=session.source.revision,
+        ahead=ahead,
+        date=session.corpus.date,
+    )
+
+
+def closed_by_weights(session: Session) -> int:
+    """To be found once, since the checkpoint that a job began from may be pruned."""
+    settings = session.job.settings
+    sources = local_weights(None if settings.from_scratch else settings.model, settings.adapter)
+    if session.resumed:
+        sources.append(session.resumed.path)
+    return closed_bits(sources, session.path / CHECKPOINTS)
 
 
 @dataclass
@@ -54,7 +80,7 @@ class _Pending:
 
 
 class Saver:
-    """Finite weights can still be ruined, so each save is probed with a forward pass.
+    """Each save is probed with a forward pass.
 
     The *fallback* is the newest checkpoint with the least excess loss. It is never pruned, and under
     --keep-best neither is the one with the lowest held-out loss.
@@ -70,7 +96,7 @@ class Saver:
         self._writer = snapshot.Writer(session.engine) if saves else None
         self._pending: _Pending | None = None
         self.saved_at = time.monotonic()
-        self._probed = Span(0, session.job.grid.dp)
+        self.probe = Probe(session)
         self.step = resumed.state.step if resumed else None
         self.path = resumed.path if resumed else None
         """The newest checkpoint, which for a branch lies in another folder at first."""
@@ -81,15 +107,7 @@ class Saver:
         stored = resumed.state.progress.get(UNASKED, {}) if resumed and self.is_own else {}
         self._unasked = Unasked(stored.get("timed", ()), stored.get("bests", ()))
         self._link_failed = False
-        self._closed_at_start = self._closed_by_weights() if session.folder else 0
-
-    def _closed_by_weights(self) -> int:
-        """Found once, since the checkpoint that this job began from may be pruned."""
-        session, settings = self._session, self._session.job.settings
-        sources = local_weights(None if settings.from_scratch else settings.model, settings.adapter)
-        if session.resumed:
-            sources.append(session.resumed.path)
-        return closed_bits(sources, session.path / CHECKPOINTS)
+        self._closed_at_start = closed_by_weights(session) if session.folder else 0
 
     def _restrict(self, path: Path) -> None:
         """A model can give its data away, so it is no more open than the token files or the weights it began from."""
@@ -140,50 +158,12 @@ class Saver:
     def is_own(self) -> bool:
         return self.path is not None and self.path.parent.parent.resolve() == self._session.path.resolve()
 
-    def _probe(self, centre: bool) -> Outcome:
-        data, first = self._session.corpus.train, self._probed.start
-        return self._session.engine.evaluate(lambda index: data[first + index], self._probed.size, centre)
-
     def _put_off(self, step: int) -> None:
-        """In fp16 one sequence may overflow and the next not, so the next probe takes others."""
-        self._probed, self.saved_at = self._probed.shifted(self._probed.size), time.monotonic()
+        self.probe.move_on()
+        self.saved_at = time.monotonic()
         self._session.display.warn(
             f"Step {step:,} is not saved, since the loss of its weights is not finite."
         )
-
-    def excess_loss(self) -> float | None:
-        """Collective. How far the loss on a few training sequences is above twice that of a uniform guess.
-
-        None where they cannot be read.
-        """
-        if (excess := self._probe_excess()) != COLLAPSED:
-            return excess
-        # A barely trained model may have the loss of a uniform guess by chance, but not on other sequences too.
-        self._probed = self._probed.shifted(self._probed.size)
-        return self._probe_excess()
-
-    def _probe_excess(self) -> float | None:
-        """Sequences without a target say nothing, so it looks further."""
-        engine = self._session.engine
-        outcomes = [self._probe(centre=True)]
-        while not (outcomes[0].targets or outcomes[0].interrupted):
-            if self._probed.size > len(self._session.corpus.train):
-                return None
-            self._probed = Span(self._probed.stop, self._probed.stop + 2 * self._probed.size)
-            outcomes = [self._probe(centre=True)]
-        if engine.strategy.centre:
-            outcomes.append(self._probe(centre=False))
-        if any(outcome.interrupted for outcome in outcomes):
-            return None
-        return self._excess([outcome.loss for outcome in outcomes])
-
-    def _excess(self, losses: Sequence[float]) -> float:
-        if not all(map(math.isfinite, losses)):
-            return NOT_FINITE
-        uniform = math.log(self._session.job.spec.vocab)
-        if any(math.isclose(loss, uniform, rel_tol=1e-6) for loss in losses):
-            return COLLAPSED
-        return max(0.0, max(losses) - 2 * uniform)
 
     def save(self, step: int, reason: Reason, stops: bool, progress: Progress) -> bool:
         """Collective, after `wait`. Returns whether it did not put the save off."""
@@ -192,7 +172,7 @@ class Saver:
         behind = session.job.settings.async_save and not stops
         behind = behind and not engine.ranks.world.max([self._deadline.needs_timed_save])[0]
         probes_now = not (behind and engine.strategy.lockstep)
-        excess = self.excess_loss() if probes_now else None
+        excess = self.probe.excess_loss() if probes_now else None
         # A stop saves even such weights, since fp16 may overflow on one sequence and not on the next.
         if excess == NOT_FINITE and not (stops or step == self.best_step):
             self._put_off(step)
@@ -229,25 +209,8 @@ class Saver:
         self._restrict(folder.path / CHECKPOINTS)
 
     def _state(self, step: int, totals: Totals, ahead: list[dict[str, Any]]) -> RunState:
-        session, engine = self._session, self._session.engine
-        state = RunState(
-            step=step,
-            sequences=session.sequences_of(step).stop,
-            settings=session.job.settings.to_json(),
-            config=session.source.config,
-            layout=asdict(session.job.grid),
-            base_fingerprint=session.base_fingerprint,
-            data_fingerprint=session.corpus.fingerprint,
-            data_sources=session.corpus.sources,
-            source_epochs=session.corpus.epochs_after(session.sequences_of(step).stop),
-            source_offsets=session.corpus.mixture.offsets if session.corpus.mixture else [],
-            optimizers=snapshot.optimizer_states(engine),
-            strategy=engine.strategy.totals(),
-            progress=asdict(totals) | {EVALUATIONS: self.evaluations.all, UNASKED: asdict(self._unasked)},
-            revision=session.source.revision,
-            ahead=ahead,
-            date=session.corpus.date,
-        )
+        progress = asdict(totals) | {EVALUATIONS: self.evaluations.all, UNASKED: asdict(self._unasked)}
+        state = run_state(self._session, step, progress, ahead)
         return deepcopy(state)  # Training may go on before it is written.
 
     def _keep(self, pending: _Pending, excess: float | None) -> None:
@@ -260,7 +223,7 @@ class Saver:
     def after_step(self, outcome: Outcome) -> None:
         """A step without a target changes no weight, so the next one can still be the probe."""
         if (pending := self._pending) and pending.wanted is None and outcome.targets:
-            excess, step = self._excess([outcome.loss]), pending.state.step
+            excess, step = self.probe.excess([outcome.loss]), pending.state.step
             if excess != NOT_FINITE or step == pending.best_step:
                 self._keep(pending, excess)
             else:
@@ -304,7 +267,7 @@ class Saver:
             return
         self._pending = None
         if pending.wanted is None:  # No step has changed the weights since.
-            self._keep(pending, self.excess_loss())
+            self._keep(pending, self.probe.excess_loss())
         try:
             self._finish(pending)
         except DivergenceError:

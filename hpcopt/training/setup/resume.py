@@ -26,6 +26,7 @@ from hpcopt.store.run_folder import (
     final_summary,
     has_diverged,
     has_finished,
+    holds_pool,
     holds_run,
     named_by_user,
     origin_of,
@@ -38,7 +39,7 @@ from hpcopt.system.watchdog import Watchdog
 
 
 def _named_folder(settings: Settings) -> Path | None:
-    if "output_dir" in settings.given:
+    if "output_dir" in settings.given or settings.pool:
         return user_path(settings.output_dir)
     if settings.resume == "auto":
         raise InputError("--resume auto needs --output-dir, the folder of the run. Add it.")
@@ -55,6 +56,10 @@ def lock_folder(settings: Settings, world: Group) -> Iterator[tuple[Path, RunFol
             check_values(settings)
             folder, named = None, _named_folder(settings)
             if world.rank == 0:
+                if named and holds_pool(named):
+                    raise InputError(
+                        f"{named} holds a pool.", f"Join it with --pool {named}, or use another folder."
+                    )
                 folder = RunFolder(named) if named else RunFolder.named_after(settings.model)
                 stack.callback(folder.close)
         path = world.bcast(folder.path if folder else Path())

@@ -21,9 +21,11 @@ from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.engine import Engine
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.readers import Readers
+from hpcopt.engine.runner import Reader
 from hpcopt.engine.sizing import with_length
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.hdf5.checksum import MODULUS
+from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import counted
 from hpcopt.layout.job import Job, RankSpec
 from hpcopt.layout.spans import Span
@@ -99,6 +101,15 @@ class Session:
         short = shortfall(settings, self.resumed.state if self.resumed else None)
         whole = Span(step - 1, step).scaled(settings.global_batch_size).shifted(-short)
         return whole.overlap(Span(0, self.sequences))
+
+    def beating(self, read: Reader) -> Reader:
+        """Every micro-batch counts as progress, however long the step or the evaluation takes."""
+
+        def read_and_beat(index: int) -> TokenSequence:
+            self.watchdog.beat()
+            return read(index)
+
+        return read_and_beat
 
     def in_folder(self, work: Callable[[RunFolder], None]) -> None:
         """Rank 0 does the work, and all share its failure."""
@@ -343,7 +354,7 @@ class _Setup:
             self._display.warn(text)
 
     def _describe_going_on(self, job: Job, corpus: Corpus) -> Iterator[str]:
-        if not (saved := self._checkpoint):
+        if not (saved := self._checkpoint) or job.settings.pool:
             return
         if self._parent:
             yield from branch.describe_branch(job, corpus, saved)
