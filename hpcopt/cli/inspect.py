@@ -5,7 +5,9 @@ import json
 
 from hpcopt.cli.flags import flag_adder
 from hpcopt.errors import EXIT_DONE
+from hpcopt.store.checkpoint import list_checkpoints
 from hpcopt.store.inspection import describe, inspect
+from hpcopt.store.pool_inspection import describe_pool, inspect_pool
 from hpcopt.system.paths import user_path
 
 
@@ -16,6 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = inspect(user_path(args.file))
-    print(json.dumps(facts, indent=2) if args.json else "\n".join(describe(facts)), flush=True)
+    path = user_path(args.file)
+    pool = inspect_pool(path)
+    if pool and not args.json:  # First, since verifying a large checkpoint takes minutes, and may fail.
+        print(*describe_pool(path, pool), sep="\n", flush=True)
+    facts = {} if pool and not list_checkpoints(path) else inspect(path)
+    if args.json:
+        print(json.dumps(facts | ({"pool": pool} if pool else {}), indent=2), flush=True)
+    elif facts:
+        print(*describe(facts), sep="\n", flush=True)
     return EXIT_DONE

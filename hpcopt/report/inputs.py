@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import add
 from pathlib import Path
 from typing import IO, Any
@@ -14,8 +15,11 @@ import h5py
 from hpcopt.config.settings import Settings
 from hpcopt.data.json_file import read_json_file
 from hpcopt.errors import HpcoptError, InputError
+from hpcopt.pool.ledger import Ledger
+from hpcopt.report.job_history import JobHistory
 from hpcopt.store.bench_file import Benchmark, read_benchmark
 from hpcopt.store.plan_file import StoredPlan, read_plan
+from hpcopt.store.pool_inspection import logged_steps, read_ledger
 from hpcopt.store.run_folder import METRICS, PLAN, SUMMARY
 from hpcopt.system.paths import naming_failure
 
@@ -65,7 +69,15 @@ class Run:
     comm_seconds: float = 0.0
     bad_lines: int = 0
     first_bad_line: int = 0
+    history: JobHistory = field(default_factory=JobHistory)
+    ledger: Ledger | None = None
+    """Of an unfinished pool."""
+    ledger_fault: str = ""
     _series: dict[str, Series] = field(default_factory=lambda: {name: Series() for name in _FIGURES})
+
+    @property
+    def is_pool(self) -> bool:
+        return bool(self.ledger or self.history.jobs)
 
     def add(self, line: Mapping[str, float]) -> None:
         self.steps += 1
@@ -110,6 +122,8 @@ def _expand(name: str) -> list[Path]:
         if not path.is_dir():
             return [path.parent if path.name in (METRICS, SUMMARY) else path]
         found = [path] if (path / METRICS).exists() else sorted(p.parent for p in path.glob(f"*/{METRICS}"))
+    if not found and read_ledger(path):
+        raise InputError(f"The pool in {name} has no {METRICS} yet. Wait until a job has made it.")
     if not found:
         raise InputError(f"{name} has no {METRICS}, nor has a folder in it. {_REMEDY}")
     return found
@@ -143,13 +157,22 @@ def _settings(folder: Path, summary: Mapping[str, Any]) -> Settings | None:
 def _read_run(folder: Path) -> Run:
     summary = read_json_file(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
     run, path = Run(summary, _settings(folder, summary)), folder / METRICS
+    try:
+        run.ledger = None if summary else read_ledger(folder)
+    except HpcoptError as error:  # The log can still be drawn.
+        run.ledger_fault = error.cause
     with naming_failure(f"Cannot read {path}", _REMEDY), path.open("rb") as file:
-        for number, line in enumerate(_lines(file), 1):
-            if step := _step(line):
+        for number, line in enumerate(
+            islice(_lines(file), logged_steps(run.ledger) if run.ledger else None), 1
+        ):
+            if step := _step(values := _values(line)):
                 run.add(step)
+                if "job" in values:
+                    run.history.add(str(values["job"]), step, values.get("dropped", ()))
             elif line.strip() and line.endswith(b"\n"):  # A running job may be writing its last line.
                 run.bad_lines += 1
                 run.first_bad_line = run.first_bad_line or number
+    run.history.drop(run.ledger.dropped if run.ledger else ())
     if run.bad_lines and not run.steps:
         raise InputError(
             f"Line {run.first_bad_line} of {path} is not a step of a run, nor is any other.", _REMEDY
@@ -163,11 +186,14 @@ def _lines(file: IO[bytes]) -> Iterator[bytes]:
     return (piece for piece in pieces if len(piece) < _LONGEST_LINE or piece.endswith(b"\n"))
 
 
-def _step(line: bytes) -> dict[str, float] | None:
+def _values(line: bytes) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(values := json.loads(line), dict):
+            return values
+    return {}
+
+
+def _step(values: Mapping[str, Any]) -> dict[str, float] | None:
     """The line's finite numbers."""
-    try:
-        values = json.loads(line).items()
-    except (ValueError, AttributeError, RecursionError):
-        return None
-    numbers = {name: v for name, v in values if type(v) in (int, float) and abs(v) < 1e100}
+    numbers = {name: v for name, v in values.items() if type(v) in (int, float) and abs(v) < 1e100}
     return numbers if {"step", "tokens", "step_s"} <= numbers.keys() else None

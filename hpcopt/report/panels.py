@@ -50,8 +50,26 @@ class Bar:
 
 
 @dataclass(frozen=True)
+class Lane:
+    name: str
+    about: str
+    spans: list[tuple[str, float, float]]
+    """A colour, and a start and a width in percent."""
+    marks: list[tuple[str, str, float]]
+    """A title, a colour and a place in percent."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    lanes: list[Lane]
+    lane_pixels: int
+    ticks: list[tuple[str, float]]
+    axis: str
+
+
+@dataclass(frozen=True)
 class Panel:
-    """Curves, which are its `svg`, or bars."""
+    """Curves, which are its `svg`, bars or a timeline."""
 
     title: str
     legend: list[tuple[str, str, str]]
@@ -60,6 +78,7 @@ class Panel:
     svg: str = ""
     """Holds no text of the user's: names are in the legend."""
     bars: Sequence[Bar] = ()
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ def short_number(value: float) -> str:
     return f"{value:.4g}"
 
 
+def time_unit(longest: float) -> tuple[str, int]:
+    """Its name and its seconds."""
+    return ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+
+
 @dataclass(frozen=True)
 class Axis:
     title: str

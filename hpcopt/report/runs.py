@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 from hpcopt.config.groups.base import flag
 from hpcopt.config.layers import applying
 from hpcopt.config.settings import OPTIONS
-from hpcopt.layout.buffers import format_bytes
+from hpcopt.layout.buffers import counted, format_bytes
 from hpcopt.report.inputs import Run, reporting_misfits
+from hpcopt.report.jobs import job_tables, jobs_panel
 from hpcopt.report.panels import Panel, Section, colour, stacked_bars
-from hpcopt.report.plots import Axis, Line, curves
+from hpcopt.report.plots import Axis, Line, curves, time_unit
 from hpcopt.store.bench_tables import Table, format_quantity
+from hpcopt.store.pool_inspection import state_of
 from hpcopt.store.run_folder import METRICS
 
 T = TypeVar("T")
@@ -25,7 +27,7 @@ show_seconds = partial(format_quantity, unit="s")
 _STEP = Axis("step", whole=True)
 _NAMED_OPERATIONS = 5
 _OTHER = "other"
-_BOOKKEEPING = ("output_dir", "resume", "plan")
+_BOOKKEEPING = ("output_dir", "resume", "plan", "pool")
 
 
 def describe_layout(layout: Mapping[str, int]) -> str:
@@ -57,7 +59,7 @@ def runs_section(runs: Runs) -> Section:
         "best",
     ]
     longest = max((run.last["seconds"] for run in runs.values() if run.steps), default=0)
-    unit, scale = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    unit, scale = time_unit(longest)
     return Section(
         kind="Training",
         title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
@@ -66,6 +68,7 @@ def runs_section(runs: Runs) -> Section:
         panels=[
             _loss(runs, "Loss against tokens", "tokens", Axis("tokens")),
             _loss(runs, "Loss against time", "seconds", Axis(f"{unit} of training"), scale),
+            *(jobs_panel(name, run.history) for name, run in runs.items()),
             _by_step(runs, "Learning rate", "learning_rate", ""),
             _by_step(runs, "Gradient norm", "grad_norm", "before clipping"),
             _step_time(runs),
@@ -79,13 +82,18 @@ def runs_section(runs: Runs) -> Section:
                 runs, "Spread", "spread", "distance from the centre", "centre_moved", "the centre's move"
             ),
         ],
-        details=_from_each(runs, _profile_table),
+        details=[
+            *_from_each(runs, _profile_table),
+            *(table for name, run in runs.items() for table in job_tables(name, run.history)),
+        ],
     )
 
 
 def _alerts(name: str, run: Run) -> Iterator[str]:
     if run.summary.get("status") == "failed":
         yield f"{name} failed. {run.summary.get('error', '')}".strip()
+    if run.ledger_fault:
+        yield f"{name}: {run.ledger_fault}"
     if run.bad_lines:
         yield f"{name}: damaged lines of {METRICS} left out: {run.bad_lines:,} (first: line {run.first_bad_line:,})"
 
@@ -98,9 +106,16 @@ def _overview(name: str, run: Run) -> Iterator[list[str]]:
         settings = summary["settings"]
         described = [summary["status"], PurePath(settings["model"]).name, settings["method"]]
         described += [describe_layout(summary["layout"]), settings["strategy"]]
+    if run.ledger:
+        described[0] = state_of(run.ledger)
+    if run.is_pool:  # Each job has its own layout.
+        described[3] = f"pool of {counted(len(run.history.jobs.keys() - {''}), 'job')}"
+        if known := run.settings:
+            described[1:] = PurePath(known.model).name, known.method, described[3], known.strategy
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
     ends = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "eval_loss")]
-    sent = format_bytes(summary["sent_bytes"]) if summary.get("sent_bytes") else ""
+    totals = run.ledger.last.totals if run.ledger and run.ledger.rounds else summary
+    sent = format_bytes(totals["sent_bytes"]) if totals.get("sent_bytes") else ""
     best = "{:.4f} at step {:,}".format(*run.best) if run.best else ""
     yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends, best]
 
@@ -163,7 +178,7 @@ def _time_parts(name: str, run: Run) -> Iterator[BarRow]:
     for row in run.summary.get("profile", {}).get("rows", []):
         part = str(row["name"]).removesuffix("_backward") if row["kind"] == "operation" else str(row["kind"])
         parts[part] = parts.get(part, 0.0) + row["seconds"]
-    if not parts and run.steps:
+    if not parts and run.steps and not run.is_pool:  # A pool's steps overlap.
         talking = run.comm_seconds / run.steps
         parts = {"computing": run.last["seconds"] / run.steps - talking, "communication": talking}
     yield name, parts
@@ -191,6 +206,7 @@ def _memory_rows(name: str, run: Run) -> Iterator[BarRow]:
     if ranks := run.summary.get("ranks"):
         fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
         buffers = {str(part): float(size) for part, size in fullest["bytes"].items()}
+        name += "'s last job" * run.is_pool
         yield f"{name}, planned", buffers | {"runtime": fullest["planned_bytes"] - sum(buffers.values())}
         yield f"{name}, measured", {"measured peak": float(fullest["peak_bytes"])}
 

@@ -66,7 +66,12 @@ def inspect(path: Path) -> _Facts:
     if path.is_dir():
         if not (found := checkpoint.list_checkpoints(path) or list(path.glob(PLAN))):
             raise InputError(f"{path} holds no checkpoint and no plan. Name such a file, or a run folder.")
-        path = found[-1]
+        try:
+            return inspect(found[-1])
+        except InputError:
+            if found[-1].exists() or checkpoint.list_checkpoints(path)[-1:] in ([], found[-1:]):
+                raise
+            return inspect(path)  # A job has removed it meanwhile, after saving a newer one.
     with reporting_damage(path), h5py.File(path, "r", locking=False) as file:
         kind, version = format_of(file)
     readers = {checkpoint.KIND: _checkpoint, plan_file.KIND: _plan}
@@ -78,10 +83,10 @@ def inspect(path: Path) -> _Facts:
 
 def _checkpoint_lines(facts: Mapping[str, Any]) -> Iterator[str]:
     held_out = "" if facts["eval_loss"] is None else f", held-out loss {format_loss(facts['eval_loss'])}"
-    yield (
-        f"Step {facts['step']:,} of {facts['settings']['max_steps']:,}: {facts['tokens']:,} tokens, "
-        f"loss {format_loss(facts['loss'])}{held_out}"
+    trained = (
+        f"{facts['tokens']:,} tokens, loss {format_loss(facts['loss'])}" if facts["step"] else "untrained"
     )
+    yield f"Step {facts['step']:,} of {facts['settings']['max_steps']:,}: {trained}{held_out}"
     first, *others = facts["data"] or ["the built-in text"]
     yield f"Data: {first} and {len(others):,} more" if others else f"Data: {first}"
     groups = Counter[str]()
@@ -107,6 +112,7 @@ def describe(facts: Mapping[str, Any]) -> Iterator[str]:
         f"Model: {facts['model']}, {facts['parameters']:,} parameters; "
         f"{facts['method']} trains {facts['trainable_parameters']:,}"
     )
-    yield f"Layout: {Grid(**facts['layout'])}, {facts['strategy']}"
+    whose = " of the pool's first job" if facts["settings"].get("pool") else ""
+    yield f"Layout{whose}: {Grid(**facts['layout'])}, {facts['strategy']}"
     yield from (_checkpoint_lines if facts["kind"] == checkpoint.KIND else _plan_lines)(facts)
     yield f"All {facts['verified']:,} checksums hold."

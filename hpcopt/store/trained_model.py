@@ -15,7 +15,7 @@ from hpcopt.data.tokenizer import files as tokenizer_files
 from hpcopt.data.tokenizer.files import GENERATION, VOCABULARY
 from hpcopt.data.tokenizer.tokenizer import Tokenizer, with_template
 from hpcopt.engine.state import Source
-from hpcopt.errors import InputError
+from hpcopt.errors import HpcoptError, InputError
 from hpcopt.families import multimodal
 from hpcopt.layout.buffers import PRECISIONS
 from hpcopt.layout.sharding import tensor_table
@@ -23,12 +23,13 @@ from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.state import MODEL
 from hpcopt.layout.tensors import Tensor, TensorTable, Tuning
 from hpcopt.model.init.random_weights import RandomWeights
-from hpcopt.store.checkpoint import Checkpoint, checkpoint_path, list_checkpoints
+from hpcopt.store.checkpoint import Checkpoint, checkpoint_path, list_checkpoints, step_of
 from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.first_weights import FirstWeights
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
 from hpcopt.store.hf.source import NOTES_KEY, BaseNotes, ModelSource, NoModelError, check_revision, find_model
 from hpcopt.store.hf.weights import EMBEDDING, HEAD, as_stored, base_weights, notes_on_weights, stored_weights
+from hpcopt.store.pool_inspection import read_ledger
 from hpcopt.store.run_folder import BEST, SUMMARY, behind_best, has_finished, named_by_user
 from hpcopt.system.paths import user_path
 
@@ -189,18 +190,28 @@ def _find_checkpoint(path: Path) -> tuple[Path, tuple[str, ...]] | None:
     if (path / "config.json").exists() or (path / peft_adapter.ADAPTER_CONFIG).exists():
         return None
     if path.name in (LAST, "checkpoints") and (saved := list_checkpoints(path.parent)):
-        return saved[-1], ()
+        return saved[-1], _behind_pool(path.parent, saved[-1])
     if not path.is_dir():
         return None
     if not (saved := list_checkpoints(path)):
+        if (ledger := read_ledger(path)) and not (ledger.rounds and ledger.last.step):
+            raise InputError(f"The pool in {path} has no checkpoint yet.", "Wait until a job has made it.")
         raise InputError(
             f"{path} holds no checkpoint, config.json or {peft_adapter.ADAPTER_CONFIG}.",
             "Name a run folder that has saved a checkpoint (--save-every 0 saves none), a model's folder or an "
             "adapter's.",
         )
     if (best := _kept_best(path)) is None or best == saved[-1]:
-        return saved[-1], ()
+        return saved[-1], _behind_pool(path, saved[-1])
     return best, (f"it is the run's best step by held-out loss, and {path / LAST} names the last",)
+
+
+def _behind_pool(run: Path, newest: Path) -> tuple[str, ...]:
+    with suppress(HpcoptError):  # Exporting is the way out of a damaged ledger.
+        if (ledger := read_ledger(run)) and ledger.rounds and ledger.last.step > step_of(newest):
+            saved = "has saved nothing newer" if step_of(newest) else "has saved only its untrained start"
+            return (f"the pool is at step {ledger.last.step:,}, but {saved}",)
+    return ()
 
 
 def _kept_best(run: Path) -> Path | None:
