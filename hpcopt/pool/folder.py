@@ -18,7 +18,7 @@ from hpcopt.system.publish import flush_to_disk, reporting_failure
 
 POOL = "pool"
 _LEDGER, _ABOUT = "ledger.json", "about.json"
-_VERSIONS_KEPT = 4
+_VERSIONS_KEPT, _MOST_VERSIONS = 4, 64
 _LOST_RACE = (errno.ENOENT, errno.ESTALE, errno.EEXIST, errno.ENOTEMPTY)
 
 
@@ -100,6 +100,8 @@ class PoolFolder:
                     raise
                 return False
         self.ledger, self._content, self.version = ledger, content, self.version + 1
+        if self.version % _MOST_VERSIONS == 0:  # Signs of life go on while no round does.
+            self._remove_old_versions()
         return True
 
     def open_parcel(self, name: str) -> Path:
@@ -163,6 +165,10 @@ class PoolFolder:
         with suppress(OSError):
             self.remove(self.files / name for name in self._list(self.files) if self.ledger.is_garbage(name))
             self._prune_checkpoints()
+        self._remove_old_versions()
+
+    def _remove_old_versions(self) -> None:
+        with suppress(OSError):
             old = [version for version in self._listed_versions() if version <= self.version - _VERSIONS_KEPT]
             if old:
                 with suppress(FileNotFoundError):  # A listing that took long may have missed it.

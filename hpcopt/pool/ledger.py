@@ -138,7 +138,8 @@ class Ledger:
 
     @property
     def is_open(self) -> bool:
-        return any(push.opens for push in self.pushes)
+        """Whether a round is wanted. Once all batches are taken, no later push need come to ask for one."""
+        return any(push.opens for push in self.pushes) or bool(self.pushes and not next(self.free(), None))
 
     def round(self, number: int) -> Round | None:
         index = number - self.rounds[0].number

@@ -1,0 +1,1 @@
+"""Measures pools of jobs; see docs/pools.md."""
