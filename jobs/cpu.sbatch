@@ -3,7 +3,7 @@
 # one-node.sbatch explains the options and how to submit.
 #SBATCH --job-name=cpu
 #SBATCH --nodes=2 --ntasks-per-node=4 --cpus-per-task=8 --hint=nomultithread --mem=64G --time=8:00:00
-#SBATCH --signal=USR1@120 --requeue --output=%x-%j.log --open-mode=append
+#SBATCH --signal=USR1@120 --requeue --no-kill --output=%x-%j.log --open-mode=append
 
 source jobs/requeue.sh || exit
 export HF_HUB_OFFLINE=1

@@ -3,7 +3,7 @@
 # one-node.sbatch explains the options and how to submit.
 #SBATCH --job-name=multi-node
 #SBATCH --nodes=4 --ntasks-per-node=8 --gpus-per-node=8 --cpus-per-task=4 --mem=0 --time=12:00:00
-#SBATCH --signal=USR1@120 --requeue --output=%x-%j.log --open-mode=append
+#SBATCH --signal=USR1@120 --requeue --no-kill --output=%x-%j.log --open-mode=append
 
 source jobs/requeue.sh || exit
 export HF_HUB_OFFLINE=1

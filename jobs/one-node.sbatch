@@ -17,6 +17,7 @@
 #SBATCH --requeue
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
+# On several nodes add --no-kill, so that the job goes on without one that is lost.
 
 source jobs/requeue.sh || exit
 export HF_HUB_OFFLINE=1

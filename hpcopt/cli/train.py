@@ -7,6 +7,7 @@ from contextlib import closing
 
 from hpcopt.cli.flags import add_settings, read_settings
 from hpcopt.cli.under_mpi import ending_together, report_once
+from hpcopt.cluster.restarts import record_outcome, unlink_shared_memory
 from hpcopt.comm.mpi import launched_as
 from hpcopt.config.settings import Settings
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, HpcoptError
@@ -37,7 +38,10 @@ def _train(args: argparse.Namespace, watchdog: OuterWatchdog) -> int:
             settings = world.once(lambda: read_settings(args))
             with world.agreed():
                 watchdog.timeout = settings.hang_seconds
+            unlink_shared_memory()  # All ranks have agreed, so all have started MPI.
             summary = train(settings, world, started=started)
+            if world.rank == 0:
+                record_outcome(summary["status"])
             world.barrier()  # A frozen rank is noticed here, and not by the alarm, which prints no cause.
     finally:
         for number in signals.STOP_SIGNALS:  # Once the run has ended, there is nothing left to ask.

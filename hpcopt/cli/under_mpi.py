@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from hpcopt.cluster.restarts import record_failure
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi import ask_for_serialized, launched_as, mpi
 from hpcopt.errors import EXIT_FAILURE, HpcoptError
@@ -33,6 +34,7 @@ def report_once(error: HpcoptError) -> int:
             ask_for_serialized()
             world = Group.world()
     if (world.rank if world else rank) == 0:
+        record_failure(error)
         _print_error(str(error))
     if world:
         world.barrier()
@@ -44,6 +46,7 @@ def report_once(error: HpcoptError) -> int:
 def _report_own(error: BaseException, rank: int) -> int:
     if isinstance(error, KeyboardInterrupt):
         return 128 + signal.SIGINT
+    record_failure(error)
     expected = isinstance(error, HpcoptError)
     with suppress(OSError):  # The job must end even if its log is on a full disk.
         if not expected:

@@ -15,12 +15,13 @@ from hpcopt.data.read.slices import divide, size_of
 from hpcopt.data.read.sources import PACKED, find_files, named_format
 from hpcopt.data.tokens.token_file import contents_at, is_hdf5, is_prepared
 from hpcopt.engine.sizing import make_job
-from hpcopt.errors import DamagedFileError
+from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.families.presets import BYTE_VOCAB
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.layout.job import Job
 from hpcopt.plan.search.data_defaults import fitting_length, sized_to_data
 from hpcopt.store.checkpoint import Checkpoint, list_checkpoints
+from hpcopt.store.run_folder import holds_pool
 from hpcopt.store.start import find_start, tokenizer_for
 from hpcopt.system.console import Warn
 from hpcopt.training.setup.resume import with_earlier_jobs
@@ -31,6 +32,14 @@ _BYTES_A_TOKEN = 4
 _PACKED_TEXT_GROWS = 3
 _WORTH_PREPARING_SECONDS = 600
 _MANY_EPOCHS = 10
+
+
+def check_kind(folder: Path, is_pool: bool) -> None:
+    """Of a folder that holds a run."""
+    if holds_pool(folder) and not is_pool:
+        raise InputError(f"{folder} holds a pool.", f"Join it with --pool {folder}, or use another folder.")
+    if is_pool and not holds_pool(folder):
+        raise InputError(f"{folder} holds a run that is no pool.", "Give --pool another folder.")
 
 
 def check_resumes(settings: Settings, folder: Path, ranks: int) -> None:
@@ -47,6 +56,8 @@ def fetch_and_check(settings: Settings, allocation: Allocation, is_new: bool, wa
     # Which device the job finds changes no refusal.
     cpu = settings.restating(device="cpu")
     job = make_job(source.spec, cpu, allocation.ranks, allocation.ranks_per_node)
+    if allocation.most_nodes > allocation.nodes:
+        _check_most_nodes(job, cpu, allocation, is_new, warn)
     entries = [(entry,) for entry in settings.data] if settings.data_weights else [settings.data]
     *trained, held_out = (find_files(names, Tally()) for names in (*entries, settings.eval_data))
     texts = [files for files in (*trained, held_out) if files and not is_prepared(files[0])]
@@ -75,6 +86,16 @@ def fetch_and_check(settings: Settings, allocation: Allocation, is_new: bool, wa
         sizes = job.settings
         wanted = settings.max_steps * sizes.global_batch_size * sizes.sequence_tokens
         _warn_of_epochs(wanted, [file for files in trained for file in files], in_bytes, warn)
+
+
+def _check_most_nodes(job: Job, asked: Settings, allocation: Allocation, is_new: bool, warn: Warn) -> None:
+    each = allocation.ranks_per_node
+    widest = make_job(job.spec, asked, allocation.most_nodes * each, each)
+    if is_new and widest.settings.global_batch_size != job.settings.global_batch_size:
+        warn(
+            f"the default batch differs between {allocation.nodes} and {allocation.most_nodes} nodes, and the run "
+            "keeps the one of its first job. Give --global-batch-size."
+        )
 
 
 def _check_prepared(job: Job, trained: list[list[Path]], held_out: list[Path]) -> None:

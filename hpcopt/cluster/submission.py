@@ -2,15 +2,14 @@
 
 import math
 import re
-import sys
 from pathlib import Path
 
 from hpcopt.cluster.batch_script import Allocation, SlurmRequest, render_script
-from hpcopt.cluster.preflight import check_resumes, fetch_and_check
+from hpcopt.cluster.preflight import check_kind, check_resumes, fetch_and_check
 from hpcopt.cluster.run_names import RUNS, Identity, digest
 from hpcopt.cluster.site_mpi import choose_plugin
-from hpcopt.config.option import Resume
-from hpcopt.config.rules import check_settings
+from hpcopt.config.option import Origin, Resume
+from hpcopt.config.rules import check_pool, check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.errors import InputError
 from hpcopt.plan.output.command import flag_words
@@ -65,7 +64,12 @@ def _allocation(request: SlurmRequest, settings: Settings, plan: StoredPlan | No
         memory = _memory(plan, settings)
     threads = plan.settings.threads if plan and "threads" not in settings.given else settings.threads
     cpus = request.cpus_per_task or (_CPUS_BESIDE_A_GPU if gpus else threads)
-    return Allocation(nodes, each, gpus, request.gpu_type, cpus, memory)
+    together = settings.tp * settings.cp * settings.pp
+    if settings.sync_group != "node":
+        together *= settings.group_size
+    multiple = math.lcm(together, each) // each
+    most = max(nodes, (request.most_nodes or nodes) // multiple * multiple)
+    return Allocation(nodes, most, multiple, each, gpus, request.gpu_type, cpus, memory)
 
 
 def _warn_of_any_gpu(request: SlurmRequest, plan: StoredPlan | None, warn: Warn) -> None:
@@ -88,18 +92,32 @@ def _identity(request: SlurmRequest, settings: Settings, plan: StoredPlan | None
     run_file = request.run_file and str(Path(request.run_file).resolve())
     planned = plan and _digest(plan)
     fixed = [run_file, None if request.job_name or run_file else planned]
+    may_change = set(_MAY_CHANGE)
+    if request.jobs:  # A pool shares no folder with a plain run, and keeps its length.
+        fixed.append("pool")
+        may_change.remove(Resume.LENGTH)
     of_run = {name for name in request.flags if name != "plan" and OPTIONS[name].resume is not Resume.JOB}
-    shaping = {name for name in of_run if OPTIONS[name].resume not in _MAY_CHANGE}
+    shaping = {name for name in of_run if OPTIONS[name].resume not in may_change}
     shape = digest([settings.values(shaping), fixed])
     return Identity(shape, digest([settings.values(of_run), fixed, planned]))
 
 
-def _describe_folder(request: SlurmRequest, folder: Path, usual: Path, warn: Warn) -> None:
+def _as_pool(settings: Settings, folder: Path) -> Settings:
+    """For --jobs, whose user may never have heard of --pool."""
+    pooled = settings.layered(Origin.FLAG, {"pool": str(folder)})
+    try:
+        check_pool(pooled)
+    except InputError as error:
+        remedy = "Name the folder with --pool." if "output_dir" in settings.given else error.remedy
+        raise InputError(f"--jobs trains with --pool. {error.cause}", remedy) from None
+    return pooled
+
+
+def _describe_folder(folder: Path, usual: Path, is_pool: bool, is_indexed: bool, warn: Warn) -> None:
     if folder != usual:
-        warn(
-            f"{usual} is another script's, so this job uses {folder}. To share it, add --output-dir {usual}."
-        )
-    if "array" in dict(request.options):
+        share = f"{'--pool' if is_pool else '--output-dir'} {usual}"
+        warn(f"{usual} is another script's, so this job uses {folder}. To share it, add {share}.")
+    if is_indexed:
         warn(f"each element of the array trains a run of its own, in {folder}-INDEX, with the same flags.")
     elif holds_run(folder):
         warn(f"{folder.absolute()} holds a run, and the job will go on with it.")
@@ -116,12 +134,11 @@ def _copy_plan(plan: Path, copy: Path) -> None:
 def _command(request: SlurmRequest, settings: Settings, plan_copy: Path | None) -> list[str]:
     files = {"--config": request.run_file, "--plan": plan_copy}
     words = [word for flag, path in files.items() if path for word in (flag, str(Path(path).absolute()))]
-    flags = (name for name in request.flags if name not in ("output_dir", "resume", "plan"))
-    return [sys.executable, "-P", "-m", "hpcopt", "train", *words, *flag_words(settings, flags)]
+    flags = (name for name in request.flags if name not in ("output_dir", "pool", "resume", "plan"))
+    return [*request.python, "-P", "-m", "hpcopt", "train", *words, *flag_words(settings, flags)]
 
 
-def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str:
-    """The job gets a copy of the plan, so that planning again does not change it while it waits."""
+def _resolved(settings: Settings) -> Settings:
     resolved = for_new_run(settings)
     check_settings(resolved)
     if resolved.resume not in (None, "auto") or resolved.stop_after:
@@ -129,25 +146,38 @@ def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str
             "A batch script goes on from the newest checkpoint in --output-dir until the run ends.",
             f"Drop {'--stop-after' if resolved.stop_after else '--resume'}.",
         )
+    return resolved
+
+
+def prepare_script(request: SlurmRequest, settings: Settings, warn: Warn) -> str:
+    """The job gets a copy of the plan, so that planning again does not change it while it waits."""
     plan_file = user_path(settings.plan) if settings.plan else None
     plan = read_plan(plan_file) if plan_file else None
     origin = request.run_file or settings.plan
     name = re.sub(
         r"[^\w.+-]", "-", request.job_name or (Path(origin).stem if origin else Path(settings.model).name)
     )
-    chosen, identity = "output_dir" in settings.given, _identity(request, settings, plan)
-    usual = user_path(settings.output_dir) if chosen else RUNS / name
+    chosen = settings.pool or (settings.output_dir if "output_dir" in settings.given else None)
+    identity = _identity(request, settings, plan)
+    usual = user_path(chosen) if chosen else RUNS / name
     folder = usual if chosen else identity.folder(name)
+    if request.jobs and not settings.pool:
+        settings = _as_pool(settings, folder)
+    resolved = _resolved(settings)
     copy = _PLAN_COPIES / f"{name}-{_digest(plan)}.h5" if plan else None
     allocation = _allocation(request, settings, plan)
-    mpi = choose_plugin(request.mpi, request.modules, allocation.nodes, warn)
-    script = render_script(name, request, allocation, mpi, folder, _command(request, settings, copy))
-    goes_on = holds_run(folder) and "array" not in dict(request.options)
+    mpi = choose_plugin(request.mpi, request.modules, allocation.most_nodes, warn)
+    is_pool = bool(settings.pool)
+    place = ["--pool"] * is_pool + [str(folder.absolute())]
+    script = render_script(name, request, allocation, mpi, place, _command(request, settings, copy))
+    is_indexed = "array" in dict(request.options) and not is_pool
+    goes_on = holds_run(folder) and not is_indexed
     if goes_on:
+        check_kind(folder, is_pool)
         check_resumes(settings, folder, allocation.ranks)
     fetch_and_check(resolved, allocation, not goes_on, warn)
     _warn_of_any_gpu(request, plan, warn)
-    _describe_folder(request, folder, usual, warn)
+    _describe_folder(folder, usual, is_pool, is_indexed, warn)
     if not chosen:
         identity.claim(folder)
     if plan_file and copy:

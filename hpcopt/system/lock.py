@@ -41,6 +41,12 @@ def _machine() -> str:
     return os.urandom(8).hex()
 
 
+def _start_number(record: dict[str, Any]) -> list[int]:
+    """Orders the starts of one job: by its requeues, and then by the restarts within each."""
+    counts = (str(record.get(name)) for name in ("restart", "attempt"))
+    return [int(count) if count.isdecimal() else 0 for count in counts]
+
+
 def is_locked_by_another(file: IO[bytes]) -> bool:
     """If it is not, this process now has the lock."""
     try:
@@ -60,6 +66,7 @@ class FolderLock:
             "started": _start_of(os.getpid()),
             "job": os.environ.get("SLURM_JOB_ID"),
             "restart": os.environ.get("SLURM_RESTART_COUNT"),
+            "attempt": os.environ.get("HPCOPT_ATTEMPT"),
             "token": os.urandom(8).hex(),
         }
         self.is_gone = False
@@ -87,15 +94,20 @@ class FolderLock:
     def _has_ended(self, holder: dict[str, Any]) -> bool:
         if not holder:
             return True
-        if holder.get("machine") == self._own["machine"]:
-            return bool(_start_of(holder["pid"]) != holder["started"])
-        requeued = holder.get("job") == self._own["job"] and holder.get("restart") != self._own["restart"]
-        return bool(self._own["job"] and requeued)
+        is_here = holder.get("machine") == self._own["machine"]
+        return bool(is_here and _start_of(holder["pid"]) != holder["started"])
+
+    def _is_forerunner(self, holder: dict[str, Any]) -> bool:
+        """This job before a requeue or a restart. A file server keeps a dead node's lock for minutes."""
+        is_same_job = self._own["job"] and holder.get("job") == self._own["job"]
+        return bool(is_same_job and _start_number(holder) < _start_number(self._own))
 
     def _wait_for_turn(self) -> None:
         first, started = self._read(), time.monotonic()
         while True:
             locked, holder = is_locked_by_another(self._lock), self._read()
+            if self._is_forerunner(holder):
+                return
             waited = time.monotonic() - started
             lives = locked or holder != first or holder.get("machine") == self._own["machine"]
             if not locked and (self._has_ended(holder) or (not lives and waited >= STALE_SECONDS)):

@@ -8,21 +8,32 @@ import pytest
 
 from hpcopt.cli.main import main
 from hpcopt.cluster import site_mpi
+from hpcopt.cluster.restarts import record_failure
 from hpcopt.comm.mpi import srun_advice, srun_plugin
+from hpcopt.errors import DivergenceError, HpcoptError, InputError
 from hpcopt.families.presets import PRESETS
 from hpcopt.store.plan_file import read_plan
 from tests.support.launch import ROOT, python
 
 BUSY = '[ -e "$0.busy" ] && rm "$0.busy" && exit 1'
 FAKES = {
-    "srun": 'printf "%s\\n" "$PWD" "$HF_HUB_OFFLINE" "$@" >> "$RECORD"; eval "$JOB"',
+    "srun": 'case "$*" in *--job-name=guard*) exec echo ready;; *"stat --file-system"*)'
+    ' ! echo "$*" | grep -qs -f "$0.dead"; exit;; esac;'
+    ' printf "%s\\n" "$PWD" "$HF_HUB_OFFLINE" "$@" >> "$RECORD"; eval "$JOB"',
     "module": 'printf "%s\\n" "$@" >> "$RECORD"',
-    "squeue": f'{BUSY}; [ -n "$SQUEUE_STATES" ] || echo "$STATE"',
-    "scontrol": f'{BUSY}; echo "$@" >> "$RECORD"',
+    "squeue": f'{BUSY}; [ -n "$SQUEUE_STATES" ] || case "$*" in *NodeList*) echo "$SLURM_JOB_NODELIST";;'
+    ' *TimeLeft*) echo "$LEFT";; *) echo "$STATE";; esac',
+    "scontrol": f'{BUSY}; if [ $1 = show ]; then echo "$3" | tr , "\\n"; else echo "$@" >> "$RECORD"; fi',
     "sleep": ":",
 }
 SAVE = "mkdir -p runs/tiny/checkpoints; touch runs/tiny/checkpoints/step-00000002.h5"
-STOP = """echo '  "status": "stopped",' > runs/tiny/summary.json"""
+STOP = 'echo stopped > "$HPCOPT_OUTCOME"'
+THREE_NODES = {
+    "SLURM_JOB_NUM_NODES": "3",
+    "SLURM_JOB_NODELIST": "node1,node2,node3",
+    "SLURMD_NODENAME": "node1",
+    "SLURM_NTASKS_PER_NODE": "2",
+}
 
 
 @pytest.fixture
@@ -77,6 +88,111 @@ def test_every_value_reaches_the_job_as_it_was_typed(sbatch, tmp_path):
 def test_only_a_job_that_stopped_with_progress_is_requeued(sbatch, tmp_path, job, state, status, requeued):
     ended, words = run_script(tmp_path, sbatch(), job, state, SQUEUE_STATES="PENDING")
     assert (ended, "requeue 12" in words) == (status, requeued)
+
+
+def failing_once(first="exit 137"):
+    return f'[ "$HPCOPT_ATTEMPT" != 0 ] || {{ {first}; }}'
+
+
+@pytest.mark.parametrize(
+    ("flags", "job", "left", "status", "starts"),
+    [
+        ("", failing_once(), "", 0, 2),
+        ("", "exit 1", "", 1, 4),
+        ("--max-restarts 1", "exit 137", "", 137, 2),
+        ("--max-restarts 0", "exit 1", "", 1, 1),
+        ("", "exit 2", "", 2, 1),
+        ("", 'echo refused > "$HPCOPT_OUTCOME"; exit 137', "", 137, 1),
+        ("", 'echo diverged > "$HPCOPT_OUTCOME"; exit 1', "", 1, 1),
+        ("", 'echo completed > "$HPCOPT_OUTCOME"; exit 137', "", 0, 1),
+        ("", f"{STOP}; exit 137", "", 137, 1),
+        ("", "kill -TERM $PPID; exit 137", "", 137, 1),
+        ("", f"{SAVE}; exit 1", "1:30", 75, 1),
+        ("", f"{SAVE}; exit 1", "1:30:00", 1, 4),
+    ],
+)
+def test_only_a_crash_is_restarted_and_not_for_ever(sbatch, tmp_path, flags, job, left, status, starts):
+    ended, words = run_script(tmp_path, sbatch(*flags.split()), job, LEFT=left)
+    assert (ended, words.count("train"), "requeue 12" in words) == (status, starts, status == 75)
+    assert not list(tmp_path.glob("runs/tiny/.outcome*"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "dead", "then", "status", "size"),
+    [
+        ("", "node2", ":", 0, "--nodes=2 --ntasks=4 --nodelist=node1,node3"),
+        ("", "node2", "exit 2", 75, "--nodes=2 --ntasks=4 --nodelist=node1,node3"),
+        ("--pp 2 --tp 2", "node[23]", ":", 75, "--nodes=2 --ntasks=4 --nodelist=node1,node2"),
+        ("", "node", ":", 0, ""),
+    ],
+    ids=["goes on", "refused there", "too few", "the probe is at fault"],
+)
+def test_a_job_goes_on_with_the_nodes_that_answer_or_is_requeued(
+    sbatch, tmp_path, flags, dead, then, status, size
+):
+    script = sbatch("--nodes", "2-4", "--ranks-per-node", "2", *flags.split())
+    job = failing_once(f"echo '{dead}' > srun.dead; exit 137") + f"; {then}"
+    ended, words = run_script(tmp_path, script, job, **THREE_NODES)
+    assert (ended, "requeue 12" in words) == (status, status == 75)
+    assert " ".join(word for word in words if word.startswith(("--node", "--ntasks"))) == size
+
+
+def test_the_ranks_say_what_a_restart_would_meet_again(tmp_path, monkeypatch):
+    note = tmp_path / "note"
+    monkeypatch.setenv("HPCOPT_OUTCOME", str(note))
+    record_failure(HpcoptError("The disk is full."))
+    assert not note.exists()
+    record_failure(DivergenceError("Not finite."))
+    assert note.read_text() == "diverged\n"
+    record_failure(InputError("No such file."))
+    assert note.read_text() == "refused\n"
+
+
+def test_a_range_of_nodes_leaves_the_number_of_tasks_to_the_job(sbatch, tmp_path):
+    script = sbatch("--nodes", "2-8", "--ranks-per-node", "4", "--cpus-per-task", "3", "--mem", "none")
+    assert all(f"\n#SBATCH --{option}\n" in script for option in ("nodes=2-8", "mincpus=12", "no-kill"))
+    assert "#SBATCH --ntasks" not in script and "#SBATCH --mem" not in script
+    run_script(tmp_path, script, "echo $SLURM_NTASKS > tasks", SLURM_NTASKS="1", **THREE_NODES)
+    assert (tmp_path / "tasks").read_text() == "12\n"
+
+
+def test_a_site_adds_a_prologue_options_of_srun_and_a_container(sbatch, tmp_path):
+    script = sbatch(
+        *(
+            "--prologue",
+            'export SITE="$SLURM_JOB_ID"',
+            "--srun-option",
+            "comment=a $b",
+            "--srun-option",
+            "label",
+        ),
+        *("--python", "apptainer exec 'my $image.sif' python"),
+    )
+    _, words = run_script(tmp_path, script, "echo $SITE > site")
+    started = ["--comment=a $b", "--label", "apptainer", "exec", "my $image.sif", "python", "-P"]
+    assert words[5:12] == started and (tmp_path / "site").read_text() == "12\n"
+
+
+@pytest.mark.parametrize(("flags", "folder"), [("", "runs/tiny"), ("--pool shared", "shared")])
+def test_the_jobs_of_an_array_join_one_pool_and_a_stop_requeues_each(sbatch, tmp_path, flags, folder):
+    script = sbatch("--jobs", "4", *flags.split())
+    assert "\n#SBATCH --array=0-3\n" in script and not sbatch.warnings
+    ended, words = run_script(tmp_path, script, "exit 75", SLURM_ARRAY_JOB_ID="12", SLURM_ARRAY_TASK_ID="3")
+    assert ended == 75 and words[-4:] == ["train", "--pool", str(tmp_path / folder), "requeue 12_3"]
+
+
+def test_a_pool_and_a_plain_run_never_share_a_folder(sbatch, tmp_path):
+    plain, pool = (
+        value_of("--output-dir", tmp_path, sbatch()),
+        value_of("--pool", tmp_path, sbatch("--jobs", "2")),
+    )
+    assert plain != pool == value_of("--pool", tmp_path, sbatch("--jobs", "8"))
+    for folder in (plain, pool / "pool"):
+        folder.mkdir(parents=True)
+    for folder in (plain, pool):
+        (folder / "metrics.jsonl").touch()
+    assert "holds a run that is no pool" in sbatch("--pool", plain, status=2)
+    assert "Join it with --pool" in sbatch("--output-dir", pool, status=2)
 
 
 @pytest.mark.parametrize(
@@ -266,7 +382,15 @@ def test_only_intel_mpi_is_told_of_slurms_pmi_library():
         (["--model", "llama-2-7b", "--data", ROOT / "README.md"], "no weights"),
         (["--model", "llama-2-7b"], "nothing to train"),
         (["--option", "gpus-per-task=1"], "Use --gpus-per-node"),
-        (["--option", "nodes=2-4"], "Give one to --nodes"),
+        (["--option", "ntasks-per-node=2-4"], "Give one to --ranks-per-node"),
+        (["--nodes", "4-2"], "a range such as 2-8"),
+        (["--max-restarts", "-1"], "Give 0 or more"),
+        (["--srun-option", "ntasks=4"], "is the script's to set"),
+        (["--python", "'python"], "Mend its quotes"),
+        (["--jobs", "2", "--option", "array=0-3"], "contradicts --jobs"),
+        (["--jobs", "2", "--strategy", "async"], "--strategy does not go with --pool"),
+        (["--jobs", "2", "--output-dir", "a"], "Name the folder with --pool"),
+        (["--pool", "a", "--save-every", "0"], "--save-every does not go with --pool"),
         (["--option", "gres=gpu:2", "--gpus-per-node", "4"], "contradicts --gpus-per-node"),
         (["--device", "cuda"], "Add --gpus-per-node"),
         (["--tp", "2", "--gpus-per-node", "3"], "does not divide a node's 3 ranks"),

@@ -1,4 +1,4 @@
-"""A real Slurm of one node, on loopback, with keys, ports and folders of its own."""
+"""A real Slurm of three nodes, on loopback, with keys, ports and folders of its own."""
 
 import getpass
 import os
@@ -15,21 +15,21 @@ import pytest
 from tests.support.launch import environment
 
 PACKAGES = "slurmctld slurmd slurm-client munge"
+NODES = ("n1", "n2", "n3")
 
 CONFIGURATION = """
 ClusterName=test
 FirstJobId={first_job}
 SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
+SlurmctldPort={port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
 SlurmdUser={user}
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
 PlugStackConfig={folder}/plugstack.conf
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -37,9 +37,14 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 MailProg=/bin/true
-ReturnToService=2
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=16000
+ReturnToService=1
+KillWait=5
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName=DEFAULT CPUs=8 RealMemory=16000
+{nodes}
 PartitionName=main Nodes=ALL Default=YES MaxTime=60
+PartitionName=urgent Nodes=ALL PriorityTier=2 MaxTime=60
 """
 
 
@@ -51,18 +56,20 @@ def wait_for(condition, what, seconds=240):
     return result
 
 
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        return one.getsockname()[1], two.getsockname()[1]
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
 
 
 class Slurm:
     wait_for = staticmethod(wait_for)
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.daemons = folder, {}
         self.env = {k: v for k, v in environment().items() if not k.startswith(("SLURM", "SBATCH", "SQUEUE"))}
         self.env |= {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": self.env["PATH"] + ":/usr/sbin"}
+        self.env |= {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
     def __call__(self, *words, cwd=None):
         done = subprocess.run(words, env=self.env, cwd=cwd, capture_output=True, text=True, timeout=240)
@@ -72,40 +79,58 @@ class Slurm:
     def field(self, job, name):
         return self("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={name}:200")
 
-    def start_daemon(self, stack, *words):
-        with (self.folder / f"{words[0]}.log").open("w") as log:
+    def start_daemon(self, name, *words):
+        with (self.folder / f"{name}.log").open("a") as log:
             process = subprocess.Popen(words, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        stack.callback(process.wait, 30)
-        stack.callback(process.terminate)
+        self.daemons[name] = process
+
+    def stop_daemons(self):
+        for process in reversed(self.daemons.values()):
+            process.terminate()
+            process.wait(30)
+
+    def start_nodes(self):
+        """Also those that a test has killed or set down."""
+        for node in NODES:
+            if node not in self.daemons or self.daemons[node].poll() is not None:
+                (self.folder / f"spool-{node}").mkdir(exist_ok=True)
+                self.start_daemon(node, "slurmd", "-D", "-c", "-N", node)
+        if down := self("sinfo", "--noheader", "--states=down", "--format=%N"):
+            self("scontrol", "update", f"NodeName={down}", "State=RESUME")
+
+    def wait_until_idle(self):
+        wait_for(lambda: self("sinfo", "--noheader", "--format=%T") == "idle", "the nodes", 60)
 
     def start(self, stack):
-        folder = self.folder
-        values = {
-            "host": socket.gethostname().split(".")[0],
-            "user": getpass.getuser(),
-            "ports": free_ports(),
-        }
+        folder, host = self.folder, socket.gethostname().split(".")[0]
+        port, *ports = free_ports(1 + len(NODES))
+        nodes = "\n".join(
+            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={own}"
+            for node, own in zip(NODES, ports, strict=True)
+        )
+        values = {"host": host, "user": getpass.getuser(), "port": port, "nodes": nodes}
         # MPICH names its shared memory after the job, so an id that an earlier test run had is not safe.
-        values["first_job"] = 1 + int(time.time()) % 1_000_000 * 10
+        values["first_job"] = 1 + int(time.time()) % 1_000_000 * 30
         (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, **values))
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        stack.callback(self.stop_daemons)
         self.start_daemon(
-            stack, "munged", "--foreground", *(f"--{o}={folder}/munge.{f}" for o, f in files.items())
+            "munged", "munged", "--foreground", *(f"--{o}={folder}/munge.{f}" for o, f in files.items())
         )
         wait_for((folder / "munge.socket").exists, "munged", 20)
-        for daemon, needs in (("slurmctld", "state"), ("slurmd", "spool")):
-            (folder / needs).mkdir()
-            self.start_daemon(stack, daemon, "-D", "-c")
-        wait_for(lambda: self("sinfo", "--noheader", "--format=%T") == "idle", "the node", 60)
+        (folder / "state").mkdir()
+        self.start_daemon("slurmctld", "slurmctld", "-D", "-c")
+        self.start_nodes()
+        self.wait_until_idle()
         stack.callback(self.cancel_jobs)
 
     def logs(self):
         return "\n".join(log.read_text() for log in self.folder.glob("*.log"))
 
     def cancel_jobs(self):
-        self("scancel", "--partition=main")
+        self("scancel", f"--user={getpass.getuser()}")
         wait_for(lambda: not self("squeue", "--noheader"), "the jobs to end")
 
 
@@ -128,3 +153,12 @@ def slurm():
         except AssertionError as error:
             pytest.fail(f"{error}\n{instance.logs()}")
         yield instance
+
+
+@pytest.fixture(autouse=True)
+def empty_queue(slurm):
+    slurm.start_nodes()
+    slurm.wait_until_idle()
+    yield
+    slurm.cancel_jobs()
+    print(slurm.logs())  # Shown if the test has failed.

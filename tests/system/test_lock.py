@@ -86,12 +86,16 @@ def test_a_killed_jobs_claim_does_not_block(tmp_path, request, clock, place):
     assert clock.now == pytest.approx(30 if place == "other_nodes" else 0, abs=0.1)
 
 
-def test_a_requeued_job_takes_over_and_its_forerunner_may_not_write(
-    tmp_path, monkeypatch, clock, other_nodes
+@pytest.mark.parametrize("place", [None, "other_nodes"])
+@pytest.mark.parametrize("count", ["SLURM_RESTART_COUNT", "HPCOPT_ATTEMPT"])
+def test_a_requeued_or_restarted_job_takes_over_and_its_forerunner_may_not_write(
+    tmp_path, monkeypatch, request, clock, place, count
 ):
+    if place:
+        request.getfixturevalue(place)
     monkeypatch.setenv("SLURM_JOB_ID", "12")
     first = FolderLock(tmp_path / "lock")
-    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    monkeypatch.setenv(count, "1")
     second = FolderLock(tmp_path / "lock")
     assert clock.now == 0
     with pytest.raises(HpcoptError, match="has taken over"):
@@ -123,3 +127,14 @@ def test_metrics_and_summary_on_a_full_disk(tmp_path):
     MetricsFile(tmp_path / "metrics.jsonl", 5).close()
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
     assert not (tmp_path / "summary.json").exists()
+
+
+def test_a_forerunner_that_starts_late_does_not_take_over(tmp_path, monkeypatch, clock):
+    monkeypatch.setenv("SLURM_JOB_ID", "12")
+    monkeypatch.setenv("HPCOPT_ATTEMPT", "1")
+    holder = FolderLock(tmp_path / "lock")
+    monkeypatch.setenv("HPCOPT_ATTEMPT", "0")
+    with pytest.raises(HpcoptError, match="Another job"):
+        FolderLock(tmp_path / "lock")
+    assert holder.is_held()
+    holder.release()
