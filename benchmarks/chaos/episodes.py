@@ -33,7 +33,7 @@ def _fault(draw: random.Random, phase: str, calls: list[dict[str, int]], can_dam
     return Fault(kind, phase, rank, draw.randrange(max(1, most)), draw.choice([600, 3000, 20000]))
 
 
-def _damage(path: Path, draw: random.Random) -> None:
+def damage_checkpoint(path: Path, draw: random.Random) -> None:
     """Cuts a checkpoint short, zeroes most of it, or flips one bit of a weight."""
     with h5py.File(path) as file:
         weight = file["model"][draw.choice(list(file["model"]))]
@@ -112,5 +112,5 @@ class Chaos:
             self.struck[fault.kind, phase] += 1
             checks.check_fault(site, fault, ended)
             if fault.kind == "damage":
-                _damage(newest := site.run.checkpoints[-1], draw)
+                damage_checkpoint(newest := site.run.checkpoints[-1], draw)
                 damaged = newest, newest.stat().st_mtime_ns

@@ -107,11 +107,11 @@ class Site:
                 status = int(job.wait(self._seconds))
         finally:
             if status is None:
-                _end(job)
+                end_job(job)
         return status, log.read_text(errors="replace")
 
 
-def _end(job: psutil.Popen) -> None:
+def end_job(job: psutil.Popen) -> None:
     for process in [*job.children(recursive=True), job]:
         with suppress(psutil.NoSuchProcess):
             process.kill()

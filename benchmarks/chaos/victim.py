@@ -15,7 +15,9 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, ClassVar
+
+from hpcopt.system.publish import publish_bytes
 
 MARKS = {
     "tokenising": r"hpcopt\.training\.setup\.tokenising\.tokenise$",
@@ -44,6 +46,8 @@ class Fault:
 
 
 class Tracer:
+    marks: ClassVar[dict[str, str]] = MARKS
+
     def __init__(self, fault: Fault | None, report: Path, run: Path) -> None:
         self.calls = Counter[str]()
         self._fault, self._report, self._run = fault, report, run
@@ -53,7 +57,7 @@ class Tracer:
 
     def on_call(self, frame: FrameType, *_: object) -> Any:
         if (code := frame.f_code) not in self._marks:
-            self._marks[code] = _mark(frame)
+            self._marks[code] = _mark(frame, self.marks)
         if (mark := self._marks[code]) is None:
             return None
         if mark:
@@ -64,7 +68,6 @@ class Tracer:
         phase, fault = self._phases[-1], self._fault
         self.calls[phase] += 1
         if fault and phase == fault.phase and self.calls[phase] > fault.call and _can_strike(fault):
-            self._fault = None
             self._strike(fault)
         return self._on_return if mark else None
 
@@ -83,16 +86,21 @@ class Tracer:
             )
 
     def _strike(self, fault: Fault) -> None:
+        self._fault = None
         number = signal.Signals.__members__.get(f"SIG{fault.kind}", signal.SIGKILL)
         facts = {
             "pid": os.getpid(),
+            "phase": fault.phase,
             "handled": signal.getsignal(number) != signal.SIG_DFL,
             "checkpoints": sorted(path.name for path in self._run.glob("checkpoints/*.h5")),
             "segments": re.findall(
                 r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE
             ),
         }
-        self._report.write_text(json.dumps(facts))
+        publish_bytes(self._report, json.dumps(facts).encode())
+        self._inflict(fault, number)
+
+    def _inflict(self, fault: Fault, number: int) -> None:
         if fault.kind == "disk":
             self._room = fault.room
             self._limit_files()
@@ -100,12 +108,12 @@ class Tracer:
             os.kill(os.getpid(), number)
 
 
-def _mark(frame: FrameType) -> str | None:
+def _mark(frame: FrameType, marks: dict[str, str]) -> str | None:
     """None for code that is not hpcopt's, and empty for a function that begins no phase."""
     name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
     if not name.startswith("hpcopt.") or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return None
-    return next((phase for phase, pattern in MARKS.items() if re.match(pattern, name)), "")
+    return next((phase for phase, pattern in marks.items() if re.match(pattern, name)), "")
 
 
 def _can_strike(fault: Fault) -> bool:
@@ -113,16 +121,16 @@ def _can_strike(fault: Fault) -> bool:
     return fault.kind != "STOP" or "mpi4py.MPI" in sys.modules
 
 
-def main() -> int:
+def main(tracer_type: type[Tracer] = Tracer) -> int:
     from hpcopt.cli.main import main as hpcopt
 
     path, words = Path(sys.argv[1]), sys.argv[2:]
     order = json.loads(path.read_text())
-    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", 0))
     fault = order["fault"] and Fault(**order["fault"])
-    if fault and fault.rank != rank:
+    if order.get("untraced") or (fault and fault.rank != rank):
         return hpcopt(words)
-    tracer = Tracer(fault, Path(order["report"]), Path(order["run"]))
+    tracer = tracer_type(fault, Path(order["report"]), Path(order["run"]))
     sys.settrace(tracer.on_call)
     try:
         return hpcopt(words)

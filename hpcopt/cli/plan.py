@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from hpcopt.cli.flags import add_settings, flag_adder, read_settings
@@ -12,7 +12,7 @@ from hpcopt.cli.plan_length import length_from_tokens, open_parent, planned_step
 from hpcopt.config.groups.model import TINY
 from hpcopt.config.option import Origin
 from hpcopt.config.recipes import left_to_data
-from hpcopt.config.rules import check_settings, check_values
+from hpcopt.config.rules import check_pool, check_settings, check_values
 from hpcopt.config.settings import Settings
 from hpcopt.config.units import read_count, read_rate
 from hpcopt.data.batches.corpus import opens_quickly
@@ -20,6 +20,7 @@ from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.families import multimodal
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import typical_config
+from hpcopt.plan.cost.pool import pool_traffic
 from hpcopt.plan.cost.saves import quota_warning
 from hpcopt.plan.hardware.calibration import calibrated, doubts
 from hpcopt.plan.hardware.rates import GIVEN, default_rates, network
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser.add_argument_group("plan"))
     add("--parameters COUNT", "in place of --model: estimate from a size, such as 7B")
     add("--tokens COUNT", "the tokens of the whole run, such as 2B; sets --max-steps")
+    add("--jobs N", "with --pool: how many such jobs work at once, for the folder's traffic (default: 1)", type=int)
     add("--compare", "show full fine-tuning, LoRA and QLoRA side by side", action="store_true")
     add("--verbose", "also show other layouts, the stages, savings, traffic and rates", action="store_true")
     add("--json", "print the figures as JSON", action="store_true")
@@ -139,7 +141,10 @@ def run(args: argparse.Namespace) -> int:
     settings = for_new_run(with_plan_file(read_settings(args)))
     if args.compare:
         settings = settings.layered(Origin.DEFAULT, {"method": "auto"})
+    check_pool(settings)
     check_settings(settings)
+    if args.jobs is not None and not (settings.pool and 0 < args.jobs < 1 << 20):
+        raise InputError(f"--jobs {args.jobs} counts the jobs of a pool.", "Give 1 or more, and --pool DIR.")
     tokens = None if args.tokens is None else read_count(args.tokens, "--tokens")
     if args.output is not None:
         _check_output(Path(args.output))
@@ -164,6 +169,8 @@ def run(args: argparse.Namespace) -> int:
         figures["advice"] += filter(
             None, [quota, *_lacking(source, settings), *_assumed(start, job.settings)]
         )
+        if settings.pool:
+            figures["pool"] = asdict(pool_traffic(job, args.jobs or 1, len(question.hardware.nodes), figures["step_s"]))
     if args.compare:
         figures["methods"] = compare_methods(question)
     if figures["fits"] and args.output is not None:

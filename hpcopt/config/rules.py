@@ -88,6 +88,8 @@ _NOT_IN_A_POOL: dict[str, tuple[Callable[[Settings], object], str]] = {
     "save_every": (lambda s: not any(s.save_interval), "its jobs start from checkpoints"),
     "save_contents": (lambda s: s.save_contents == "all", "its checkpoints hold no job's own state"),
     "async_save": (lambda s: s.async_save, "the other jobs already train while one saves"),
+    "stop_after": (lambda s: s.stop_after, "no job decides where a round ends; stop the jobs with a signal"),
+    "profile": (lambda s: s.profile, "no job sees the whole run; profile a plain run of the same layout"),
     "report_to": (lambda s: s.loggers, "no job sees the whole run; `hpcopt report` draws it"),
 }
 

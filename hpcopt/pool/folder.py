@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from hpcopt.errors import DamagedFileError
+from hpcopt.errors import DamagedFileError, HpcoptError
 from hpcopt.pool.ledger import Json, Ledger, sealed, unsealed
-from hpcopt.system.publish import flush_to_disk, reporting_failure
+from hpcopt.system.publish import reporting_failure
 
 POOL = "pool"
 _LEDGER, _ABOUT = "ledger.json", "about.json"
@@ -35,7 +35,8 @@ class Disk:
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.seek(offset)
             file.write(content)
-        flush_to_disk(path)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 class PoolFolder:
@@ -45,7 +46,8 @@ class PoolFolder:
         self.run, self.disk = run, disk or Disk()
         self.files, self._versions = run / POOL / "files", run / POOL / "ledger"
         self.version, self.ledger, self._content = -1, Ledger(), sealed(Ledger())
-        self._has_adopted = False
+        self._has_adopted = self._has_listed = False
+        self._last_about: Json = {}
 
     def _list(self, folder: Path) -> list[str]:
         try:
@@ -58,25 +60,40 @@ class PoolFolder:
     def _listed_versions(self) -> list[int]:
         return sorted(int(name) for name in self._list(self._versions) if name.isdecimal())
 
+    def gone(self) -> HpcoptError:
+        return HpcoptError(
+            f"The pool in {self.run} was removed or replaced while this job worked on it.",
+            "Stop a pool's jobs before you move its folder.",
+        )
+
+    def _read(self, version: int) -> None:
+        content = self.disk.read(path := self._versions / str(version) / _LEDGER)
+        try:
+            ledger = Ledger.read(content, path)
+        except DamagedFileError as error:
+            remedy = f"Export the newest checkpoint in {self.run}, and start a new pool from that model."
+            raise DamagedFileError(error.cause, remedy) from None
+        if self.ledger.identity not in ("", ledger.identity):
+            raise self.gone()
+        self.ledger, self._content, self.version = ledger, content, version
+
     def refresh(self, outdated: bool = False) -> bool:
         """Returns whether there was news. A view that is known to be `outdated` need not wait for a new listing."""
-        with reporting_failure(self._versions):
-            version = max([self.version + outdated, *self._listed_versions()])
-            if version == self.version:
-                return False
-            path = self._versions / str(version) / _LEDGER
-            try:
-                content = self.disk.read(path)
-                self.ledger, self._content, self.version = Ledger.read(content, path), content, version
-            except DamagedFileError as error:
-                raise DamagedFileError(
-                    error.cause,
-                    f"Export the newest checkpoint in {self.run}, and start a new pool from that model.",
+        before = self.version
+        try:
+            listed = self._listed_versions()
+            if self._has_listed and not listed:
+                raise self.gone()
+            self._has_listed = bool(listed)
+            if (version := max([before + outdated, *listed])) > before:
+                self._read(version)
+        except OSError as error:
+            if error.errno not in _LOST_RACE:
+                raise HpcoptError(
+                    f"Cannot read {self._versions}: {error.strerror}.",
+                    "Check its permissions and its file system.",
                 ) from None
-            except OSError as error:
-                if error.errno not in _LOST_RACE:
-                    raise
-        return self.version == version
+        return self.version > before
 
     def draft(self) -> Ledger:
         return Ledger.read(self._content, self._versions)
@@ -115,12 +132,15 @@ class PoolFolder:
 
     def about(self, name: str) -> Json | None:
         """None where it cannot be read now."""
+        if self._last_about.get("name") == name:  # It is asked for at every step while a sum arrives.
+            return self._last_about
         try:
             about = unsealed(self.disk.read(path := self.files / name / _ABOUT), path)
         except OSError:
             return None
         if about["name"] != name:
             raise DamagedFileError(f"{path} is that of {about['name']}.")
+        self._last_about = about
         return about
 
     def adopt(self) -> None:

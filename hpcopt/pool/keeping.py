@@ -3,14 +3,12 @@
 from hpcopt.errors import DamagedFileError
 from hpcopt.pool.ledger import Ledger, Round
 from hpcopt.pool.lines import log_text
-from hpcopt.pool.seat import OwnSeat
+from hpcopt.pool.seat import MISSING_SECONDS, OwnSeat
 from hpcopt.pool.worker import Terms, Worker
 from hpcopt.system.publish import reporting_failure
 
 ROUNDS_A_CHECKPOINT = 32
 """At most. A new job replays them, and the folder holds twice as many."""
-MISSING_SECONDS = 90.0
-"""NFS may deny a file for a minute."""
 
 
 def _crosses(every: int, before: int, now: int) -> bool:

@@ -1,6 +1,7 @@
 """All that a pool's jobs agree on, as one small value. A *batch* is the number of one step's sequences."""
 
 import json
+import secrets
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -90,6 +91,9 @@ class Saved(NamedTuple):
 class Ledger:
     format_version: int = FORMAT_VERSION
     hpcopt_version: str = __version__
+    """Of the jobs that have seats."""
+    identity: str = ""
+    """Tells it from a pool that was later made in the same folder."""
     asked: Json = field(default_factory=dict)
     """The first job's flags, for a job that must make the pool in its place."""
     founded: list[str] = field(default_factory=list)
@@ -150,6 +154,17 @@ class Ledger:
         """The rounds that a job can start from."""
         steps = {saved.step for saved in self.checkpoints}
         return [each for each in self.rounds if each.step in steps]
+
+    def add_seat(self, seat: Seat) -> None:
+        """Another version may go on with a pool that rests."""
+        if self.seats and self.hpcopt_version != __version__:
+            raise InputError(
+                f"The pool's jobs run hpcopt {self.hpcopt_version}, and this one runs {__version__}.",
+                "Give it their version, or first stop them all with SIGTERM.",
+            )
+        self.hpcopt_version, self.identity = __version__, self.identity or secrets.token_hex(8)
+        self.joined += 1
+        self.seats[self.joined] = seat
 
     def _taken(self) -> set[int]:
         pushed, claimed = (p.batches for p in self.pushes), (seat.claims for seat in self.seats.values())

@@ -10,16 +10,19 @@ from typing import NoReturn
 
 from hpcopt.errors import DamagedFileError, HpcoptError, InputError
 from hpcopt.pool.folder import PoolFolder
-from hpcopt.pool.keeping import MISSING_SECONDS, Keeper
+from hpcopt.pool.keeping import Keeper
 from hpcopt.pool.ledger import Json, Ledger, Push, Round, Saved
 from hpcopt.pool.lines import round_lines
-from hpcopt.pool.seat import Clock, OwnSeat, Unseated
+from hpcopt.pool.seat import MISSING_SECONDS, Clock, OwnSeat, Unseated
 from hpcopt.pool.worker import Fault, Terms, Worker
 
 ROUND_TO_COST = 5
 """A round lasts at least so many times what its exchange costs."""
+LOOKS_A_ROUND = 16
 _LINGER = 0.1
 """The share of a round that a job may wait for the rest of an exchange, rather than train past it."""
+_MOST_VAIN_WAITS = 5
+"""Jobs of one speed fall into step within so many rounds. Others then try only every tenth."""
 _LONGEST_PAUSE = 2.0
 
 
@@ -148,6 +151,7 @@ class _Shift:
         self._is_owed = False
         """Whether its last push is still to come back in a round."""
         self._step_seconds = self._push_seconds = self._fetch_seconds = 0.0
+        self._vain_waits = 0.0
         self._epoch = -math.inf
         """What turns this job's clock into the pool's seconds of training."""
 
@@ -184,11 +188,11 @@ class _Shift:
 
     def _brief(self, seconds: float) -> float:
         """How long to wait for what should take so long."""
-        budget = 2 * self._round_seconds / ROUND_TO_COST
-        return budget if seconds < budget / 2 else 0.0
+        budget = _LINGER * self._round_seconds
+        return 2 * budget if seconds < budget else 0.0
 
     def _exchange(self) -> None:
-        self._own.look(at_most_every=self._round_seconds / 16 if self._steps else 0.0)
+        self._own.look(at_most_every=self._round_seconds / LOOKS_A_ROUND if self._steps else 0.0)
         self._follow()
         pushes = self._wants_to_push()
         if pushes:
@@ -202,12 +206,16 @@ class _Shift:
 
     def _linger(self) -> None:
         """Steps that are taken before the round comes back start from an older centre, and are worth less."""
+        if self._vain_waits > _MOST_VAIN_WAITS:
+            self._vain_waits -= 0.1
+            return
         budget = _LINGER * self._round_seconds + self._cost
         end = self._clock.now() + budget
         while self._is_owed and self._own.seat.awaited and self._clock.now() < end:
             self._clock.sleep(budget / 8)
             self._own.look()
             self._close_round()
+        self._vain_waits = max(0.0, self._vain_waits + (1 if self._is_owed else -0.25))
 
     def _close_round(self) -> None:
         if not self._leaving and self._is_round_due() and self._own.change(self._offer_to_merge):

@@ -11,7 +11,9 @@ from hpcopt.pool.ledger import Ledger, Seat
 
 PATIENCE = 20.0
 """The least seconds of silence after which a job counts as dead, unless --hang-timeout is shorter."""
-_SECONDS_A_SEAT = 2.0
+MISSING_SECONDS = 90.0
+"""NFS may deny a file for a minute."""
+SECONDS_A_SEAT = 2.0
 """Of patience, so that signs of life do not crowd the ledger of a large pool."""
 
 
@@ -48,12 +50,11 @@ class OwnSeat:
         self.longest_turn = 0.0
         """Between two chances to write."""
         self._seen: dict[Hashable, tuple[object, float]] = {}
-        self.number, self._parcels = 0, 0
+        self.number, self._parcels, self._stuck = 0, 0, (-1, 0.0)
         folder.refresh()
         while not folder.ledger.finished:
             ledger = folder.draft()
-            ledger.joined += 1
-            ledger.seats[ledger.joined] = Seat(label, patience, about={"written": time.time()})
+            ledger.add_seat(Seat(label, patience, about={"written": time.time()}))
             if folder.commit(ledger):
                 self.number = ledger.joined
                 break
@@ -75,7 +76,15 @@ class OwnSeat:
         while not self.folder.refresh(outdated=True):
             self.clock.sleep(pause := min(2 * pause, 2.0))
             if pause > 0.1:  # The draft may have failed for another reason than a successor.
-                return
+                return self._check_not_stuck(2 * pause)
+        return None
+
+    def _check_not_stuck(self, waited: float) -> None:
+        """Adds up waits, rather than reading the clock, since the job may have been frozen."""
+        version, before = self._stuck
+        self._stuck = self.folder.version, waited + (before if version == self.folder.version else 0.0)
+        if self._stuck[1] > 2 * MISSING_SECONDS:
+            raise self.folder.gone()
 
     def change(self, edit: Callable[[Ledger], object] = lambda _: None) -> bool:
         """`edit` gets the newest ledger, perhaps several times, and returns False to leave it as it is."""
@@ -94,7 +103,7 @@ class OwnSeat:
             return True
 
     def _crowding(self, ledger: Ledger) -> float:
-        return _SECONDS_A_SEAT * len(ledger.seats) * min(1.0, self._least_patience / PATIENCE)
+        return SECONDS_A_SEAT * len(ledger.seats) * min(1.0, self._least_patience / PATIENCE)
 
     def look(self, at_most_every: float = 0.0) -> None:
         """Reads the news, shows a sign of life if one is due, and takes silent jobs' seats away."""

@@ -47,6 +47,15 @@ class ListWorker:
     def _read(self, path):
         return unsealed(self._disk.read(path), path)
 
+    def _write_shares(self, parcel, value):
+        self._history.parcels["written"] += 1
+        for rank in range(self._history.ranks):
+            self._write(parcel / str(rank), value if rank == 0 else {})
+
+    def _read_shares(self, parcel, is_cached=False):
+        self._history.parcels["read"] += not is_cached
+        return next(iter([self._read(parcel / str(rank)) for rank in range(self._history.ranks)]))
+
     def _enter(self, own):
         self._own = own
         with reporting_failure(own):
@@ -98,7 +107,9 @@ class ListWorker:
     def pushed(self, wait):
         if not self._is_done(self._written, wait):
             return None
-        self._write(self._parcel / "0", {"batches": self._outbox, "finite": not self._history.happens("NaN")})
+        self._write_shares(
+            self._parcel, {"batches": self._outbox, "finite": not self._history.happens("NaN")}
+        )
         return self._costs.parcel
 
     def merge(self, parcel, pushes, steps):
@@ -106,12 +117,12 @@ class ListWorker:
         self._process.sleep(self._costs.parcel * self._history.merge_share * (1 + len(pushes)))
         for path in pushes:
             try:
-                push = self._read(path / "0")
+                push = self._read_shares(path)
                 batches += push["batches"]
                 faults |= {} if push["finite"] else {path: "not finite"}
             except (OSError, DamagedFileError) as error:
                 faults[path] = "missing" if isinstance(error, OSError) else "damaged"
-        self._write(parcel / "0", {"batches": batches})
+        self._write_shares(parcel, {"batches": batches})
         assert faults or sum(steps) == len(batches)
         return faults or ""
 
@@ -122,14 +133,14 @@ class ListWorker:
             return None
         self._fetching = {}
         try:
-            self._read(parcel / "0")
+            self._read_shares(parcel)
         except (OSError, DamagedFileError) as error:
             return "missing" if isinstance(error, OSError) else "damaged"
         return self._costs.parcel
 
     def apply(self, parcel, index, holds_push, final):
         try:
-            batches = self._read(parcel / "0")["batches"]
+            batches = self._read_shares(parcel, is_cached=True)["batches"]
         except (OSError, DamagedFileError):
             return False
         assert not set(self._unsent) & set(batches), "the job's weights hold a batch twice"
@@ -163,12 +174,12 @@ class ListWorker:
 class History:
     """Jobs that end before the run does are replaced. Faults cease at some time, and the run must then finish."""
 
-    merge_share, stops_early_from = 0.5, 10**9
+    ranks, merge_share, stops_early_from = 1, 0.5, 10**9
 
     def __init__(self, seed, length, terms):
         self.draw = random.Random(seed)
         self.simulation, self.length, self.terms = Simulation(self.draw), length, terms
-        self._files = {}
+        self._files, self.parcels, self.on_round = {}, Counter(), lambda lines: None
         self.simulation.root["run"] = {"pool": {"files": self._files}}
         self.events, self.chances, self.calm_from, self.deadline = Counter(), {}, 0.0, 10**9
         self.most_parcels, self._centres, self._jobs, self._log_is_at_risk = 0, {}, 0, False
@@ -210,7 +221,7 @@ class History:
             disk = SimulatedDisk(process, before_call=lambda: self._disturb(process, worker), **weaknesses)
             worker, folder = ListWorker(self, process, disk, costs), PoolFolder(RUN, disk)
             disk.write = partial(self._write, disk.write, folder)
-            job = Participant(folder, worker, f"j{self._jobs}", 20.0, {}, self._hear, lambda _: None, process)
+            job = Participant(folder, worker, f"j{self._jobs}", 20.0, {}, self._hear, self.on_round, process)
             finished = False
             try:
                 finished = job.run()

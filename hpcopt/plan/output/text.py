@@ -274,6 +274,17 @@ def _time(plan: Figures, verbose: bool) -> Iterator[str]:
         yield f"  In a step a rank sends {', '.join(sent)}"
 
 
+def _pool(pool: Figures) -> Iterator[str]:
+    yield f"A pool of {counted(pool['jobs'], 'job')}; the figures above are those of one job alone:"
+    yield (
+        f"  A push takes {format_bytes(pool['push_bytes'])}. If a node moves {rate(pool['node_bytes_per_s'], 'GB/s')} "
+        f"GB/s (assumed), a round lasts {counted(pool['period'], 'step')} of each job, or {duration(pool['round_s'])}"
+    )
+    written, read = (format_bytes(round(pool[f"{way}_bytes_per_s"])) for way in ("written", "read"))
+    calls = number(pool["metadata_calls_per_s"])
+    yield f"  In a second the folder gets {written} of writes, {read} of reads and {calls} metadata calls"
+
+
 def _rates(plan: Figures) -> Iterator[str]:
     rates, hardware, stage = plan["rates"], plan["hardware"], plan["stages"][0]
     flop = "TFLOP/s" if _on_gpu(plan) else "GFLOP/s"
@@ -328,6 +339,7 @@ def describe_plan(plan: Figures, verbose: bool = False) -> str:
     sections += [[_fit(plan), _layout(plan), _speed(plan)], _premises(plan)]
     sections += [_comparison(plan["methods"])] if "methods" in plan else []
     sections += [_memory(plan, verbose), _time(plan, verbose)] if fits else [_memory(plan, verbose)]
+    sections += [_pool(plan["pool"])] if "pool" in plan else []
     if verbose:
         sections += [_stages(plan), _layouts(plan), _rates(plan)] if fits else [_stages(plan)]
     if plan["advice"]:

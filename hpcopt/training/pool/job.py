@@ -40,7 +40,7 @@ class PoolJob:
         self._settings, self._run, self._world = settings.without("resume"), run, world
         self._display, self._deadline = display, deadline
         self._stack, self._described = ExitStack(), False
-        self._loaded: _Loaded | None = None
+        self._loaded: LoadedJob | None = None
         waiting = Watchdog(settings.hang_seconds, Path(os.devnull), world.rank)  # For the pool to be made.
         self._watchdog = self._stack.enter_context(closing(waiting))
 
@@ -63,7 +63,7 @@ class PoolJob:
         settings = self._settings.layered(
             Origin.PLAN, Settings.from_json(asked | {"given": asked}).values(asked)
         )
-        self._loaded = _Loaded(self._open(settings, own), self._run)
+        self._loaded = LoadedJob(self._open(settings, own), self._run)
         return self._loaded.checkpoints.found()
 
     def load(self, own: Path, base: Round) -> Terms:
@@ -75,7 +75,7 @@ class PoolJob:
                 with self._world.agreed():
                     raise CheckpointFault(error.cause, error.remedy) from None
             raise
-        self._loaded, settings = _Loaded(session, self._run), session.job.settings
+        self._loaded, settings = LoadedJob(session, self._run), session.job.settings
         assert session.resumed
         with self._world.agreed():
             if session.resumed.state.progress.get(ROUND) != base.name:
@@ -98,7 +98,7 @@ class PoolJob:
         )
 
     @property
-    def _job(self) -> "_Loaded":
+    def _job(self) -> "LoadedJob":
         assert self._loaded
         return self._loaded
 
@@ -146,7 +146,7 @@ class PoolJob:
         self._job.checkpoints.conclude(ledger)
 
 
-class _Loaded:
+class LoadedJob:
     def __init__(self, session: Session, run: Path) -> None:
         self.session, self._engine = session, session.engine
         self._sources = BySource(session, Totals())
