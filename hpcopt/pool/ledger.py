@@ -107,7 +107,8 @@ class Ledger:
     """From the older of two checkpoints on. None before the pool is made."""
     merger: int = 0
     """Only spares the others the same work: the first merge to be entered counts."""
-    merge_seconds: float = 0.0
+    parcel_seconds: float = 0.0
+    """What a merge takes for each push, and for the sum."""
     keeper: int = 0
     """The seat that makes the pool, evaluates or saves."""
     checkpoints: list[Saved] = field(default_factory=list)
@@ -144,6 +145,10 @@ class Ledger:
     def is_open(self) -> bool:
         """Whether a round is wanted. Once all batches are taken, no later push need come to ask for one."""
         return any(push.opens for push in self.pushes) or bool(self.pushes and not next(self.free(), None))
+
+    @property
+    def merge_seconds(self) -> float:
+        return self.parcel_seconds * (len(self.seats) + 1)
 
     def round(self, number: int) -> Round | None:
         index = number - self.rounds[0].number
@@ -209,7 +214,8 @@ class Ledger:
         top = max(last.top, *batches)
         holes = [batch for batch in chain(last.holes, range(last.top + 1, top + 1)) if batch not in batches]
         self.rounds.append(Round(last.number + 1, name, top, holes, totals, {}))
-        self.pushes, self.merger = [push for push in self.pushes if push not in pushes], 0
+        names = {push.name for push in pushes}
+        self.pushes, self.merger = [push for push in self.pushes if push.name not in names], 0
         merged = {push.seat for push in pushes}
         for number, seat in self.seats.items():
             if number in merged:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -134,6 +134,8 @@ class _Leaving:
     push: Push
     about: Json
     packing_seconds: float
+    sent_in: int
+    """The newest round when it left."""
 
 
 class _Shift:
@@ -198,11 +200,20 @@ class _Shift:
         if pushes:
             self._start_push(opens=len(self._steps) >= self._period or not self._next_batch())
         self._finish_push(self._brief(self._push_seconds) if pushes else 0.0)
+        if self._is_owed and len(self._steps) > self._period and not self._own.ledger.is_open:
+            self._own.change(self._ask_for_round)
         self._close_round()
         if pushes and not self._leaving and self._brief(self._cost):
             self._linger()
         if self._at == self._own.ledger.last.number:
             self._keeper.do_duty(self._own.ledger.last)
+
+    def _ask_for_round(self, ledger: Ledger) -> bool:
+        """A push that missed its round waits for the next, which no other job may be left to open."""
+        waiting = [push for push in ledger.pushes if push.seat == self._own.number and not push.opens]
+        for push in waiting:
+            push.opens = True
+        return bool(waiting)
 
     def _linger(self) -> None:
         """Steps that are taken before the round comes back start from an older centre, and are worth less."""
@@ -261,12 +272,10 @@ class _Shift:
         started, name = self._clock.now(), self._own.new_parcel()
         batches = [step["batch"] for step in self._steps]
         push = Push(name, self._own.number, self._job.label, batches, self._pushed_at, opens)
-        about = self._worker.start_push(self._folder.files / name) | {"steps": self._steps}
-        self._leaving, self._steps, self._is_owed = (
-            _Leaving(push, about, self._clock.now() - started),
-            [],
-            True,
-        )
+        with self._own.busy():
+            about = self._worker.start_push(self._folder.files / name) | {"steps": self._steps}
+        self._leaving = _Leaving(push, about, self._clock.now() - started, self._own.ledger.last.number)
+        self._steps, self._is_owed = [], True
 
     def _finish_push(self, wait: float) -> None:
         if not (leaving := self._leaving) or (seconds := self._worker.pushed(wait)) is None:
@@ -275,7 +284,8 @@ class _Shift:
         self._folder.describe_parcel(push.name, leaving.about)
 
         def enter(ledger: Ledger) -> None:
-            ledger.pushes.append(push)
+            is_late = any(each.opens for each in ledger.pushes) or ledger.last.number > leaving.sent_in
+            ledger.pushes.append(replace(push, opens=push.opens and not is_late))
             ledger.seats[own.number].awaited = ledger.is_open
             own.publish(ledger)
             ledger.grant(own.number, [step["batch"] for step in self._steps], len(push.batches) + 1)
@@ -295,7 +305,7 @@ class _Shift:
             return waited > 3 * ledger.merge_seconds + 2 * self._step_seconds + 0.1 * own.seat.patience
         pushed = {push.seat for push in ledger.pushes}
         awaited = any(seat.awaited and seat.claims and n not in pushed for n, seat in ledger.seats.items())
-        grace = 1.5 * self._step_seconds + 2 * self._push_seconds
+        grace = 1.5 * self._step_seconds + 2 * self._push_seconds + self._round_seconds / LOOKS_A_ROUND
         return own.unchanged("open", ledger.last.number) > grace or not awaited
 
     def _offer_to_merge(self, ledger: Ledger) -> bool:
@@ -318,8 +328,9 @@ class _Shift:
             for push, _ in pushes:
                 steps[push.seat] += len(push.batches)
             indexes = {folder.files / push.name: sys.intern(about["index"]) for push, about in pushes}
+            final = ledger.last.step + sum(steps.values()) == ledger.length
             with own.busy():
-                index = self._worker.merge(folder.files / name, indexes, list(steps.values()))
+                index = self._worker.merge(folder.files / name, indexes, list(steps.values()), final)
             if isinstance(index, str):
                 self._enter_round(ledger, name, index, pushes, started)
                 break
@@ -342,15 +353,18 @@ class _Shift:
         self, seen: Ledger, name: str, index: str, pushes: list[tuple[Push, Json]], started: float
     ) -> None:
         own, merged = self._own, [push for push, _ in pushes]
+        names = {push.name for push in merged}
         lines, totals = round_lines(seen, pushes, self._clock.now() + self._epoch)
         self._folder.describe_parcel(name, {"index": index, "lines": lines})
 
         def enter(ledger: Ledger) -> bool:
-            if ledger.last.name != seen.last.name or any(push not in ledger.pushes for push in merged):
+            if ledger.last.name != seen.last.name or not names <= {push.name for push in ledger.pushes}:
                 return False
             ledger.add_round(name, merged, totals)
             ledger.dropped = ledger.dropped[len(seen.dropped) :]
-            ledger.merge_seconds = _smoothed(ledger.merge_seconds, self._clock.now() - started)
+            ledger.parcel_seconds = _smoothed(
+                ledger.parcel_seconds, (self._clock.now() - started) / (len(merged) + 1)
+            )
             own.publish(ledger)
             self._keeper.take_duty(ledger)
             return True
@@ -396,7 +410,9 @@ class _Shift:
         ledger = self._own.ledger
         holds_push = self._own.seat.merged_in == following.number
         parcel, final = self._folder.files / following.name, following.step == ledger.length
-        if not self._worker.apply(parcel, about["index"], holds_push, final):
+        with self._own.busy():
+            is_whole = self._worker.apply(parcel, about["index"], holds_push, final)
+        if not is_whole:
             self._start_again()
         self._at = following.number
         if holds_push or not (self._steps or self._is_owed):

@@ -92,7 +92,7 @@ class OwnSeat:
             writes, ledger = self.seat.writes + 1, self.folder.draft()
             seat = ledger.seats[self.number]
             seat.writes, seat.about["written"] = writes, time.time()
-            seat.patience = max(self._least_patience, 6 * self.longest_turn, self._crowding(ledger))
+            seat.patience = self._patience(ledger)
             if edit(ledger) is False:
                 return False
             if not self.folder.commit(ledger):
@@ -102,15 +102,16 @@ class OwnSeat:
             self._written = self.clock.now()
             return True
 
-    def _crowding(self, ledger: Ledger) -> float:
-        return SECONDS_A_SEAT * len(ledger.seats) * min(1.0, self._least_patience / PATIENCE)
+    def _patience(self, ledger: Ledger) -> float:
+        crowding = SECONDS_A_SEAT * len(ledger.seats) * min(1.0, self._least_patience / PATIENCE)
+        return max(self._least_patience, 6 * self.longest_turn, crowding)
 
     def look(self, at_most_every: float = 0.0) -> None:
         """Reads the news, shows a sign of life if one is due, and takes silent jobs' seats away."""
         if self.clock.now() - self._looked >= at_most_every:
             self.folder.refresh()
             self._looked = self.clock.now()
-        if self.clock.now() - self._written > self.seat.patience / 3:
+        if max(self.clock.now() - self._written, self.longest_turn) > self.seat.patience / 3:
             self.change()
         if self._silent(self.ledger):
             self.change(self._unseat_silent)

@@ -61,7 +61,9 @@ class Worker(Protocol):
     def pushed(self, wait: float) -> float | None:
         """The seconds that writing took, once it is done."""
 
-    def merge(self, parcel: Path, pushes: Mapping[Path, str], steps: list[int]) -> str | dict[Path, Fault]:
+    def merge(
+        self, parcel: Path, pushes: Mapping[Path, str], steps: list[int], final: bool
+    ) -> str | dict[Path, Fault]:
         """Writes the weighted sum of the pushes of jobs with so many steps. Returns its index, or what is wrong."""
 
     def fetch(self, parcel: Path, index: str, wait: float) -> float | Fault | None:

@@ -1,7 +1,5 @@
 """The carry rule for one job of a pool, whose exchanges are files. The job is one sync group."""
 
-from typing import Any
-
 from hpcopt.backend.ops import Array
 from hpcopt.config.groups.strategy import StrategyConfig
 from hpcopt.config.settings import Settings
@@ -72,10 +70,11 @@ class Pooled(Carry):
         self._publish()
 
     @classmethod
-    def weight(cls, settings: Settings, steps: list[int]) -> float:
+    def weight(cls, settings: Settings, steps: list[int], final: bool) -> float:
         """Of the pushes in a sum, by their jobs' steps. Each batch counts alike, and equal pushes give their mean."""
         jobs = sum(steps) / max(steps)
-        rates: list[Any] = [
-            cls.defaults(settings, count)["outer_learning_rate"] for count in (round(jobs), 1)
-        ]
-        return float(1 if "outer_learning_rate" in settings.given else rates[0] / rates[1]) / jobs
+        if final or "outer_learning_rate" in settings.given:
+            return 1 / jobs
+        # The settings hold the default rate for one replica, and more of them may take a higher one.
+        many, one = (cls.defaults(settings, count)["outer_learning_rate"] for count in (round(jobs), 1))
+        return float(many / one / jobs)

@@ -63,7 +63,7 @@ def test_nobody_waits_for_a_slow_job_and_its_work_is_used():
     history = calm_history(300, 1.0, 1.0, 1.0, 3.0)
     steps = Counter(line["job"] for line in history.lines)
     assert min(steps.values()) >= 0.9 * 300 / 10
-    assert history.simulation.now < 1.2 * 300 / (3 + 1 / 3)
+    assert history.simulation.now < calm_history(300, 1.0, 1.0, 1.0).simulation.now
     assert not history.events["dropped"]
 
 
@@ -71,3 +71,8 @@ def test_the_folder_does_not_grow_with_the_run():
     short, long = (calm_history(length, 1.0, 1.0).most_parcels for length in (300, 900))
     assert 32 < short < 80
     assert long <= short + 2
+
+
+def test_steps_that_outlast_the_least_patience_cost_no_job_its_place():
+    history = calm_history(600, 100.0, 1.0)
+    assert not history.events["dropped"] + history.events["rejoined"]

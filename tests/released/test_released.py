@@ -121,6 +121,17 @@ def test_a_checkpoint_of_version_4(project):
     assert_holds([line["loss"] for line in project.metrics()], losses, ROUNDING["fp32"])
 
 
+def test_a_pool_of_version_1(project):
+    """Its job of two ranks was killed with three rounds since the checkpoint, and its last push not yet merged."""
+    shutil.copytree(HERE / "pool-1" / "run", project.folder / "run")
+    project.run("train --pool run --model small --data rows.jsonl --eval-data held-out.jsonl")
+    found = {
+        "eval_loss": project.summary()["eval_loss"],
+        "losses": [line["loss"] for line in project.metrics()],
+    }
+    assert_holds(found, json.loads((HERE / "pool-1" / "facts.json").read_text()), ROUNDING["fp32"])
+
+
 def test_a_token_file_of_version_2_with_pairs(project):
     shutil.copy(HERE / "version-2" / "pairs.h5", project.folder)
     with closing(TokenFile(project.folder / "pairs.h5")) as file:

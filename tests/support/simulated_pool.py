@@ -112,7 +112,7 @@ class ListWorker:
         )
         return self._costs.parcel
 
-    def merge(self, parcel, pushes, steps):
+    def merge(self, parcel, pushes, steps, final):
         batches, faults = [], {}
         self._process.sleep(self._costs.parcel * self._history.merge_share * (1 + len(pushes)))
         for path in pushes:

@@ -130,8 +130,12 @@ class PoolJob:
             self._deadline.saved(seconds)
         return seconds
 
-    def merge(self, parcel: Path, pushes: Mapping[Path, str], steps: list[int]) -> str | dict[Path, Fault]:
-        return self._job.exchange.merge(parcel, pushes, Pooled.weight(self._job.session.job.settings, steps))
+    def merge(
+        self, parcel: Path, pushes: Mapping[Path, str], steps: list[int], final: bool
+    ) -> str | dict[Path, Fault]:
+        return self._job.exchange.merge(
+            parcel, pushes, Pooled.weight(self._job.session.job.settings, steps, final)
+        )
 
     def fetch(self, parcel: Path, index: str, wait: float) -> float | Fault | None:
         return self._job.exchange.fetch(parcel, index, wait)
