@@ -13,7 +13,7 @@ from hpcopt.system.paths import user_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser)
-    add("file FILE", "a checkpoint, a plan, or a run folder for its newest checkpoint")
+    add("file FILE", "a checkpoint, a plan, a pool, or a run folder for its newest checkpoint")
     add("--json", "print everything as JSON, with settings and checksums", action="store_true")
 
 

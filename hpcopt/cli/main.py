@@ -22,7 +22,7 @@ COMMANDS = {
     "eval": "held-out loss and token accuracy of a run, a checkpoint or a model",
     "generate": "answer a prompt, or a file of them, with a run or a model",
     "export": "write a Hugging Face model or a PEFT adapter",
-    "inspect": "describe and verify a checkpoint or a plan",
+    "inspect": "describe and verify a checkpoint, a plan or a pool",
     "doctor": "check this machine, alone or under a launcher",
     "sbatch": "write a Slurm batch script for a plan or a run file",
     "bench": "measure a cluster's network, compute, disks and training speed",

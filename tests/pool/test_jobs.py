@@ -137,6 +137,8 @@ def test_a_job_with_another_model_or_data_is_refused_by_name(train, join, tmp_pa
     with pytest.raises(InputError, match="holds a pool"):
         train(output_dir=join.pool.folder, resume="auto")
     assert join() == "completed"
+    with pytest.raises(InputError, match="finished pool with other settings"):
+        join(seed=5)
 
 
 def test_another_version_may_only_go_on_with_a_pool_that_rests(tmp_path, monkeypatch):

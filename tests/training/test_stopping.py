@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from hpcopt.comm.group import Group
+from hpcopt.config.settings import Settings
 from hpcopt.data.batches.sequences import Sequences
 from hpcopt.errors import InputError
 from hpcopt.training.setup import session
@@ -145,6 +146,13 @@ def test_slurms_limit_counts_unless_the_limit_is_0(train):
 
 
 @pytest.mark.long
+def test_the_default_time_between_saves_follows_their_cost():
+    costs = (0.0, 0.1, 3.0, 100.0)
+    assert [Settings.of().seconds_between_saves(cost) for cost in costs] == [60, 60, 300, 1800]
+    assert Settings.of(keep_checkpoints="all").seconds_between_saves(3.0) == 1800
+    assert Settings.of(save_every="10s").seconds_between_saves(3.0) == 10
+
+
 def test_timed_saves_and_keeping_the_newest(train):
     assert steps_of(train(2, save_every="0.000001s", keep_checkpoints=3)) == [8, 9, 10]
     assert steps_of(train(2, save_every="4")) == [4, 8, 10]

@@ -39,17 +39,17 @@ class PoolJob:
     ) -> None:
         self._settings, self._run, self._world = settings.without("resume"), run, world
         self._display, self._deadline = display, deadline
-        self._stack, self._described = ExitStack(), False
+        self._stack, self.has_opened = ExitStack(), False
         self._loaded: LoadedJob | None = None
         waiting = Watchdog(settings.hang_seconds, Path(os.devnull), world.rank)  # For the pool to be made.
         self._watchdog = self._stack.enter_context(closing(waiting))
 
     def _open(self, settings: Settings, own: Path) -> Session:
         self.close()
-        display = Display(False) if self._described else self._display
+        display = Display(False) if self.has_opened else self._display
         settings = settings.restating(output_dir=str(own))
         session = self._stack.enter_context(open_session(settings, self._world, display))
-        self._described, self._watchdog = True, session.watchdog
+        self.has_opened, self._watchdog = True, session.watchdog
         return replace(session, display=self._display)
 
     def close(self) -> None:

@@ -123,14 +123,18 @@ def _lead(settings: Settings, folder: PoolFolder, worker: Worker, display: Displ
         Participant(folder, worker, _label(), patience, _asked(settings), display.say, news.show).run()
 
 
-def _outcome(settings: Settings, run: Path, ledger: Ledger, display: Display, seconds: float) -> Json:
+def _check_repeats(settings: Settings, run: Path) -> None:
+    """For a job that found the pool finished, and so has met no checkpoint's checks."""
+    if (summary := final_summary(run)) and not repeats(settings, Settings.from_json(summary["settings"])):
+        raise InputError(f"{run} holds a finished pool with other settings.", "Use another folder.")
+
+
+def _outcome(run: Path, ledger: Ledger, display: Display, seconds: float) -> Json:
     step = ledger.last.step if ledger.rounds else 0
     if not ledger.finished:
         display.say(f"This job's work is in the pool, which is at step {step:,}. Go on with --pool {run}")
         return {"status": "stopped", "steps": step}
     summary = final_summary(run) or {"status": "completed", "steps": step}  # NFS may not show it yet.
-    if "settings" in summary and not repeats(settings, Settings.from_json(summary["settings"])):
-        raise InputError(f"{run} holds a finished pool with other settings.", "Use another folder.")
     for line in describe_jobs(summary.get("strategy", {}).get("jobs", {})):
         display.say(line)
     totals, loss = ledger.last.totals, (ledger.last.figures or {}).get("eval_loss")
@@ -175,6 +179,8 @@ def train_in_pool(settings: Settings, world: Group, display: Display, started: f
         if failure:
             raise failure
         folder.sweep()
-        return _outcome(settings, folder.run, folder.ledger, display, time.monotonic() - started)
+        if not job.has_opened:
+            _check_repeats(settings, folder.run)
+        return _outcome(folder.run, folder.ledger, display, time.monotonic() - started)
 
     return world.once(end)
