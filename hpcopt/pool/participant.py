@@ -382,7 +382,8 @@ class _Shift:
                 and own.ledger.keeper == own.number
             ):
                 self._keeper.do_duty(held)
-            if (following := own.ledger.round(self._at + 1)) is None:
+            if (following := own.ledger.round(self._at + 1)) is None:  # It is too slow to follow.
+                self._hand_in()
                 self._start_again()
             started, parcel = self._clock.now(), self._folder.files / following.name
             owes_duty = own.ledger.keeper == own.number
@@ -421,18 +422,22 @@ class _Shift:
             self._job.show(about["lines"])
 
     def _start_again(self) -> NoReturn:
-        self._own.leave()
+        lost = [step["batch"] for step in self._steps]
+        self._own.leave(lambda ledger: ledger.drop(self._job.label, lost, "it could not read a round"))
         raise Unseated
 
-    def _stop(self) -> None:
-        """Hands in its work. The last job to go brings the centre into a checkpoint, for export."""
-        own = self._own
+    def _hand_in(self) -> None:
         for _ in range(2):
             while self._leaving:
-                self._finish_push(own.seat.patience / 8)
-                own.look()
+                self._finish_push(self._own.seat.patience / 8)
+                self._own.look()
             if self._steps:
                 self._start_push(opens=False)
+
+    def _stop(self) -> None:
+        """The last job to go brings the centre into a checkpoint, for export."""
+        own = self._own
+        self._hand_in()
 
         def leave_to_others(ledger: Ledger) -> bool:
             ledger.unseat(own.number)

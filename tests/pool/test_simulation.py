@@ -74,5 +74,11 @@ def test_the_folder_does_not_grow_with_the_run():
 
 
 def test_steps_that_outlast_the_least_patience_cost_no_job_its_place():
-    history = calm_history(600, 100.0, 1.0)
+    history = calm_history(200, 100.0, 5.0)
     assert not history.events["dropped"] + history.events["rejoined"]
+
+
+def test_a_job_that_is_too_slow_to_follow_the_rounds_still_hands_in_its_work():
+    history = calm_history(800, 200.0, 1.0)
+    assert history.events["rejoined"] and not history.events["dropped"]
+    assert min(Counter(line["job"] for line in history.lines).values()) >= 3
