@@ -47,6 +47,12 @@ def check_resumes(settings: Settings, folder: Path, ranks: int) -> None:
     for path in list_checkpoints(folder)[-1:]:
         with suppress(DamagedFileError), closing(Checkpoint(path)) as checkpoint:
             with_earlier_jobs(settings, folder, checkpoint, ranks, lambda _: None)
+            length = checkpoint.settings.max_steps
+            if settings.pool and not settings.epochs and settings.max_steps not in (None, length):
+                raise InputError(
+                    f"--max-steps is {settings.max_steps:,}, and the pool in {folder} has {length:,}.",
+                    "Drop it.",
+                )
 
 
 def fetch_and_check(settings: Settings, allocation: Allocation, is_new: bool, warn: Warn) -> None:

@@ -120,7 +120,7 @@ stop_guard() {
 # one_attempt COMMAND... runs it on the first $used nodes, and sets status and outcome.
 one_attempt() {
     local size=() list
-    if ((used < ${SLURM_JOB_NUM_NODES:-1})); then
+    if ((used < all)); then
         list=$(IFS=, && echo "${nodes[*]:0:used}")
         size=(--nodes="$used" --ntasks=$((used * ranks_per_node)) --nodelist="$list")
     fi
@@ -144,12 +144,10 @@ has_saved() {
 
 # attempts COMMAND... sets outcome to "requeue" if a later job can do better.
 attempts() {
-    local attempt=0 most=${max_restarts:-3} multiple=${node_multiple:-1} nodes=(here) used first had
-    local ranks_per_node=${SLURM_NTASKS_PER_NODE:-$((${SLURM_NTASKS:-1} / ${SLURM_JOB_NUM_NODES:-1}))}
-    if ((${SLURM_JOB_NUM_NODES:-1} > 1)); then
-        mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-    fi
-    first=$((${#nodes[@]} < multiple ? ${#nodes[@]} : ${#nodes[@]} / multiple * multiple)) used=$first
+    local attempt=0 most=${max_restarts:-3} multiple=${node_multiple:-1} all=${SLURM_JOB_NUM_NODES:-1} nodes=(here) used first
+    local ranks_per_node=${SLURM_NTASKS_PER_NODE:-$((${SLURM_NTASKS:-1} / all))}
+    ((all == 1)) || mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+    first=$((all < multiple ? all : all / multiple * multiple)) used=$first
     while true; do
         ((most == 0 || ${#nodes[@]} == 1)) || start_guard
         one_attempt "$@"
@@ -161,11 +159,10 @@ attempts() {
         fi ;;
         esac
         [[ -z $outcome ]] && if_running true || return 0
-        had=${#nodes[@]}
-        ((had == 1)) || mapfile -t nodes < <(living_nodes)
-        ((${#nodes[@]} == had)) || used=$((${#nodes[@]} / multiple * multiple))
-        # Only srun can be told which nodes to use.
-        if ((${#nodes[@]} < had)) && [[ $used == 0 || $attempt == "$most" || ${1##*/} != srun ]]; then
+        ((${#nodes[@]} == 1)) || mapfile -t nodes < <(living_nodes)
+        ((${#nodes[@]} == all)) || used=$((${#nodes[@]} / multiple * multiple))
+        # Fewer nodes may be why it fails, for lack of memory. Only srun can be told which to use.
+        if ((${#nodes[@]} < all)) && [[ $used == 0 || $attempt == "$most" || ${1##*/} != srun ]]; then
             echo "The job has ${#nodes[@]} of its nodes left, and cannot go on there."
             outcome=requeue
         elif ((attempt == most)); then
@@ -175,7 +172,7 @@ attempts() {
             outcome=requeue # Slurm's warning may be past, and a new step would be killed while it starts.
         else
             attempt=$((attempt + 1))
-            echo "The step failed with status $status. Restart $attempt of $most, on $used of ${SLURM_JOB_NUM_NODES:-1} nodes."
+            echo "The step failed with status $status. Restart $attempt of $most, on $used of $all nodes."
             continue
         fi
         return 0

@@ -14,6 +14,7 @@ from hpcopt.errors import DivergenceError, HpcoptError, InputError
 from hpcopt.families.presets import PRESETS
 from hpcopt.store.plan_file import read_plan
 from tests.support.launch import ROOT, python
+from tests.support.runs import _train as run_training
 
 BUSY = '[ -e "$0.busy" ] && rm "$0.busy" && exit 1'
 FAKES = {
@@ -122,15 +123,17 @@ def test_only_a_crash_is_restarted_and_not_for_ever(sbatch, tmp_path, flags, job
     [
         ("", "node2", ":", 0, "--nodes=2 --ntasks=4 --nodelist=node1,node3"),
         ("", "node2", "exit 2", 75, "--nodes=2 --ntasks=4 --nodelist=node1,node3"),
+        ("--max-restarts 1", "node2", "exit 137", 75, "--nodes=2 --ntasks=4 --nodelist=node1,node3"),
         ("--pp 2 --tp 2", "node[23]", ":", 75, "--nodes=2 --ntasks=4 --nodelist=node1,node2"),
         ("", "node", ":", 0, ""),
     ],
-    ids=["goes on", "refused there", "too few", "the probe is at fault"],
+    ids=["goes on", "refused there", "crashes there", "too few", "the probe is at fault"],
 )
 def test_a_job_goes_on_with_the_nodes_that_answer_or_is_requeued(
     sbatch, tmp_path, flags, dead, then, status, size
 ):
-    script = sbatch("--nodes", "2-4", "--ranks-per-node", "2", *flags.split())
+    strict = ("--prologue", "set -euo pipefail")  # As many sites have it.
+    script = sbatch("--nodes", "2-4", "--ranks-per-node", "2", *strict, *flags.split())
     job = failing_once(f"echo '{dead}' > srun.dead; exit 137") + f"; {then}"
     ended, words = run_script(tmp_path, script, job, **THREE_NODES)
     assert (ended, "requeue 12" in words) == (status, status == 75)
@@ -248,6 +251,15 @@ def test_settings_that_the_stored_run_would_refuse_are_refused_before_queueing(s
     folder = train(max_steps=1).folder
     assert "was trained with 0.003" in sbatch("--output-dir", folder, "--learning-rate", "0.1", status=2)
     assert "--max-steps 5" in sbatch("--output-dir", folder, "--max-steps", "5")
+
+
+def test_a_pool_is_joined_only_with_its_own_length(sbatch, train):
+    pool = train.folder / "pool"
+    train.cluster.run(1, run_training, train.settings(output_dir=None, pool=pool, max_steps=2))
+    assert "--max-steps is 5, and the pool" in sbatch("--pool", pool, "--max-steps", "5", status=2)
+    assert "was trained with 0.003" in sbatch("--pool", pool, "--learning-rate", "0.1", status=2)
+    sbatch("--pool", pool, "--jobs", "2")
+    assert "will go on with it" in sbatch.warnings
 
 
 def test_a_prepared_row_that_the_model_cannot_hold_is_refused_before_queueing(sbatch, tmp_path):

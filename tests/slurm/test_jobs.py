@@ -32,7 +32,7 @@ def test_signal_requeue_and_resume_reach_the_weights_of_an_unbroken_run(slurm, t
 
 
 def test_scancel_saves_and_does_not_requeue(slurm, train):
-    job = Job(slurm, train, max_steps=100_000)
+    job = Job(slurm, train, "--nodes", "2", tp=1, max_steps=100_000)
     job.wait_for_a_step()
     slurm("scancel", job.id)
     assert job.ending() == ("CANCELLED", 0), job.log
