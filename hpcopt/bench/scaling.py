@@ -60,7 +60,7 @@ def trials(spec: ModelSpec, nodes: list[int], strong_sequences: int) -> Iterator
     for scaling in ("strong", "weak"):
         for ranks in rank_counts(len(nodes)):
             on = partial(Trial, ranks, strong_sequences if scaling == "strong" else SEQUENCES * ranks)
-            tp = math.gcd(spec.kv_heads, *Counter(nodes[:ranks]).values())
+            tp = math.gcd(spec.kv_heads, spec.recurrent_heads, *Counter(nodes[:ranks]).values())
             pp = max(stages for stages in range(1, min(spec.layers, 4) + 1) if ranks % stages == 0)
             found = [on(), on(tp=tp), on(pp=pp)]
             if scaling == "weak" and ranks > 1:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcopt.config.groups.base import flag
-from hpcopt.config.groups.model import TINY
+from hpcopt.config.groups.model import ALL_LINEAR, RARE_TARGETS, TINY
 from hpcopt.config.option import Origin, Resume
 from hpcopt.config.settings import ADAPTER_SETTINGS, OPTIONS, Settings
 from hpcopt.errors import InputError
@@ -114,10 +114,11 @@ def with_adapter_shape(settings: Settings, saved: Settings) -> Settings:
         settings = settings.restating(method=saved.method)
     names = ("method", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets")
     settings = settings.layered(Origin.CHECKPOINT, saved.values(names))
+    unnamed = set(RARE_TARGETS if ALL_LINEAR in (settings.lora_targets, saved.lora_targets) else ())
     for name, same in (
         ("lora_rank", settings.lora_rank == saved.lora_rank),
         ("lora_alpha", math.isclose(settings.lora_alpha, saved.lora_alpha)),
-        ("lora_targets", settings.adapted == saved.adapted),
+        ("lora_targets", set(settings.adapted) - unnamed == set(saved.adapted) - unnamed),
     ):
         if not same:
             raise InputError(

@@ -108,6 +108,8 @@ class Facts:
     hidden: int = 1
     """The model's width. Until it is known, a default rate is the highest that any model gets."""
     has_experts: bool = False
+    attention_targets: tuple[str, ...] = ()
+    """The projections of attention, or of what stands in for it, as --lora-targets names them."""
     replicas: int | None = None
     token_ids: tuple[int, ...] = ()
     """What --train-tokens, --grow-vocab and an adapter's own rows came to, ascending."""

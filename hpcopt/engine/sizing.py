@@ -1,6 +1,6 @@
 """Turns settings into a job: for a model, a number of ranks, and at last an amount of data."""
 
-from hpcopt.config.groups.model import FUSED_TARGETS
+from hpcopt.config.groups.model import ALL_LINEAR, FUSED_TARGETS, LORA_TARGETS
 from hpcopt.config.groups.steps import BUILT_IN_STEPS
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import Settings
@@ -16,8 +16,12 @@ from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 
 def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | None = None) -> Job:
     """`settings.device` must be decided. Every node has a multiple of `node_ranks`, by default all ranks."""
+    attention = tuple(name for name in spec.targets if name not in LORA_TARGETS[4:])
     settings = settings.knowing(
-        max_positions=spec.max_positions, hidden=spec.hidden, has_experts=spec.mixture is not None
+        max_positions=spec.max_positions,
+        hidden=spec.hidden,
+        has_experts=spec.mixture is not None,
+        attention_targets=attention,
     )
     check_settings(settings)
     grid = Grid.over(ranks, settings.tp, settings.pp, settings.cp)
@@ -48,6 +52,13 @@ def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:
         raise InputError(
             f"--seq-len {settings.seq_len} is past the model's max_position_embeddings. "
             f"Use at most {spec.max_positions}, or raise that limit in its config.json."
+        )
+    if settings.lora_targets != ALL_LINEAR and (
+        absent := [name for name in settings.adapted if name not in spec.targets]
+    ):
+        raise InputError(
+            f"--lora-targets names {absent[0]}, which a {spec.family} does not have.",
+            f"Use all-linear, or some of {','.join(spec.targets)}.",
         )
     for fused, parts in FUSED_TARGETS.items():
         if fused in spec.modules and 0 < len(set(parts) & set(settings.adapted)) < len(parts):

@@ -18,6 +18,9 @@ LIMITS = {
     "num_attention_heads": 1024,
     "num_key_value_heads": 1024,
     "head_dim": 4096,
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1024),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 512),
+    "linear_conv_kernel_dim": 8,
     "hidden_size": 2**17,
     "intermediate_size": 2**20,
     "vocab_size": 2**24,
@@ -121,6 +124,7 @@ class Config:
             head=replace(head, name=embedding.name) if tied else head,
             stack=tuple(stack),
             short_positions=self._short_positions([a.rope for layer in stack for a in layer.attentions]),
+            recurrent_heads=max(each.recurrent_heads for layer in stack for each in layer.sublayers),
         )
         if spec.parameters > MOST_PARAMETERS:
             raise self.refuse(f"it has {spec.parameters:,} parameters; use at most {MOST_PARAMETERS:,}")

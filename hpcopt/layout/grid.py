@@ -73,26 +73,26 @@ def tp_sizes(spec: ModelSpec, uneven: bool = False) -> list[int]:
     """Past the number of KV heads, several ranks hold a copy of each."""
 
     def is_even(tp: int) -> bool:
-        return not (
-            spec.heads % tp or spec.split_features % tp or (spec.kv_heads % tp and tp % spec.kv_heads)
-        )
+        return not (any(count % tp for count in counts) or (spec.kv_heads % tp and tp % spec.kv_heads))
 
-    return [
-        tp
-        for tp in range(1, min(spec.heads, spec.split_features or spec.heads, spec.vocab) + 1)
-        if uneven or is_even(tp)
-    ]
+    counts = [count for count in (spec.heads, spec.split_features, spec.recurrent_heads) if count]
+    return [tp for tp in range(1, min(*counts, spec.vocab) + 1) if uneven or is_even(tp)]
 
 
 def check_grid(spec: ModelSpec, grid: Grid, uneven: bool) -> None:
     if grid.tp not in tp_sizes(spec, uneven):
         counts = {"attention heads": spec.heads, "KV heads": spec.kv_heads}
-        counts |= {"intermediate features": spec.split_features}
+        counts |= {"intermediate features": spec.split_features, "DeltaNet key heads": spec.recurrent_heads}
         causes = " or ".join(f"{count} {name}" for name, count in counts.items() if count % grid.tp)
         raise InputError(
             f"--tp {grid.tp} does not divide the model's {causes or f'vocabulary of {spec.vocab}'}. "
             f"Sizes that work: {', '.join(map(str, tp_sizes(spec)))}; "
             f"with --tp-uneven, any up to {tp_sizes(spec, uneven=True)[-1]}."
+        )
+    if grid.cp > 1 and spec.recurrent_heads:
+        raise InputError(
+            "--cp cannot split a sequence for Gated DeltaNet, whose state passes from token to token.",
+            "Use --tp with --sequence-parallel, --recompute or --offload-activations.",
         )
     if grid.pp > spec.layers:
         raise InputError(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+from hpcopt.config.groups.model import FUSED_TARGETS, LORA_TARGETS, RARE_TARGETS
 from hpcopt.integers import ceil_div
 from hpcopt.layout.spans import Span, share
 from hpcopt.layout.tensors import FusedParamSpec, Tuning
@@ -65,6 +66,8 @@ class ModelSpec:
     short_positions: int = 0
     """Under LongRoPE, the longest sequence that turns by the short factors."""
     mixture: MoeSpec | None = None
+    recurrent_heads: int = 0
+    """Of its recurrent layers, as shards divide them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", len(self.stack))
@@ -100,6 +103,12 @@ class ModelSpec:
         """The last parts of the names of the layers' modules, such as `q_proj`."""
         entries = (entry for kind in self.kinds for entry in kind.tensors(Shard.of(self, 1, 0), Tuning(), 0))
         return frozenset(tensor.name.split(".")[-2] for entry in entries for tensor in entry.tensors)
+
+    @cached_property
+    def targets(self) -> tuple[str, ...]:
+        """Its projections, as --lora-targets names them."""
+        found = {part for name in self.modules for part in FUSED_TARGETS.get(name, (name,))}
+        return tuple(name for name in LORA_TARGETS + RARE_TARGETS if name in found)
 
     @property
     def active_parameters(self) -> int:
@@ -157,6 +166,9 @@ class Shard:
     cp: int = 1
     """The ranks that hold this share, each for a range of the tokens."""
     experts: Span = _NO_EXPERTS
+    index: int = 0
+    count: int = 1
+    """Its place among the shards, for a sublayer that divides sizes of its own."""
 
     @classmethod
     def of(cls, spec: ModelSpec, tp: int, index: int, cp: int = 1) -> "Shard":
@@ -168,6 +180,5 @@ class Shard:
         vocab = share(ceil_div(spec.vocab, unit), tp, index).scaled(unit).overlap(Span(0, spec.vocab))
         inner = share(spec.intermediate, tp, index)
         experts = share(spec.mixture.experts, tp, index) if spec.mixture else _NO_EXPERTS
-        return cls(
-            spec, queries, kv_heads, inner, vocab, tp > spec.kv_heads, index == holders.start, cp, experts
-        )
+        copies = tp > spec.kv_heads, index == holders.start
+        return cls(spec, queries, kv_heads, inner, vocab, *copies, cp, experts, index, tp)

@@ -21,7 +21,7 @@ Rule = Literal["column", "row", "vocabulary", "replicated", "copied", "expert"]
 CopyGroup = Literal["tp", "ends", "kv"]
 COPY_GROUPS: tuple[CopyGroup, ...] = ("tp", "ends", "kv")
 """Within a replica, as `Ranks` and `Transports` name them. Their sums follow that over the replicas, in this order."""
-Init = Literal["normal", "ones", "zeros", "uniform"]
+Init = Literal["normal", "ones", "zeros", "uniform", "log_uniform"]
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 """Follows the name of the embedding or the head, as in PEFT. These rows replace the table's; they are no delta."""
@@ -61,6 +61,13 @@ class Tensor:
     init: Init
     tokens: tuple[int, ...] = ()
     """Of `TOKEN_ROWS`: the token that each row stands for, ascending."""
+    is_filter: bool = False
+    """Whether it holds a convolution's taps for each channel."""
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """In a Hugging Face file."""
+        return (self.shape[0], 1, *self.shape[1:]) if self.is_filter else self.shape
 
     @property
     def is_adapter(self) -> bool:
@@ -144,8 +151,8 @@ class FusedParam:
 
     @property
     def is_matrix(self) -> bool:
-        """Whether its tensors are projections, or their adapters. Token tables and routers are not."""
-        is_split = self.rule not in ("vocabulary", "replicated")
+        """Whether its tensors are projections, or their adapters. Token tables, routers and filters are not."""
+        is_split = self.rule not in ("vocabulary", "replicated") and not self.tensors[0].is_filter
         return self.decays and (is_split or ".lora_" in self.tensors[0].name)
 
     @property

@@ -14,11 +14,11 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import box_shape
 from hpcopt.layout.spec import Shard
 from hpcopt.layout.tensors import FusedParamSpec, Tuning
-from hpcopt.model.layers.attention import Attention
 from hpcopt.model.layers.context_parallel import attending_heads, declare_exchange
 from hpcopt.model.layers.head import Head, logit_rows
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.rope import Rope, first_rope_row
+from hpcopt.model.layers.sublayer import Sublayer
 from hpcopt.model.layers.table import declare_band_sums
 from hpcopt.model.moe.dispatch import declare_dispatch
 from hpcopt.model.needs import SavedSpec
@@ -56,7 +56,7 @@ class StackNeeds:
     scratch: Counter[str]
     tokenwise_scratch: Counter[str]
     nf4: list[FusedParamSpec]
-    attentions: tuple[Attention, ...]
+    sublayers: list[Sublayer]
     heads: list[Heads]
     ropes: list[tuple[Rope, int]]
     """Each distinct one, and each distinct rule with its head size."""
@@ -87,10 +87,11 @@ def stack_needs(shard: Shard, tuning: Tuning) -> StackNeeds:
             scratch[False] |= Counter({"model.d_branch": shard.spec.hidden * branch.changes_output})
     entries = [entry for layer in layers for entry in layer.tensors(shard, tuning, 0)]
     nf4 = [entry for entry in entries if entry.role == "nf4"]
+    sublayers = [sublayer for layer in layers for sublayer in layer.sublayers]
     attentions = tuple(attention for layer in layers for attention in layer.attentions)
     heads = list(dict.fromkeys(attention.heads(shard) for attention in attentions))
     ropes = list(dict.fromkeys((each.rope, each.heads(shard).dim) for each in attentions if each.rope))
-    return StackNeeds(records, places, scratch[False], scratch[True], nf4, attentions, heads, ropes)
+    return StackNeeds(records, places, scratch[False], scratch[True], nf4, sublayers, heads, ropes)
 
 
 def _declare_segment_inputs(part: RankSpec) -> list[Buffer]:
@@ -129,8 +130,8 @@ def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer
         buffers.append(Buffer(name, (*shape, *kept.row), kind, "activations", phase=phase))
     if recomputes:
         buffers += _declare_segment_inputs(part)
-    widest_last = sorted(needs.attentions, key=lambda attention: attention.heads(part.shard).dim)
-    buffers += {b.name: b for attention in widest_last for b in attention.buffers(part.shard, dtype)}.values()
+    own = (buffer for each in needs.sublayers for buffer in each.buffers(part.shard, dtype, tokens, backward))
+    buffers += {buffer.name: buffer for buffer in sorted(own, key=lambda buffer: buffer.nbytes)}.values()
     buffers += declare_exchange(heads_of(part), job.grid.cp, tokens) + declare_dispatch(part)
     sizes = Counter({name: tokens * width for name, width in needs.scratch.items()})
     sizes |= Counter({name: tile_rows(part) * width for name, width in needs.tokenwise_scratch.items()})

@@ -11,6 +11,7 @@ from hpcopt.model.layers.linear import Linear
 from hpcopt.model.layers.rope import Rope
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.moe.dispatch import Dispatch
+from hpcopt.model.recurrent_cache import RecurrentCache
 from hpcopt.model.stream import Stream
 from hpcopt.model.weights import OpenParamGroup
 
@@ -45,6 +46,8 @@ class Context:
     dispatch: Dispatch | None
     on_host: Callable[[Callable[[MicroBatch], None]], None]
     """Runs work whose calls depend on the batch's contents, so that no graph can hold them."""
+    recurrent: RecurrentCache | None = None
+    """While decoding."""
 
     @property
     def first_token(self) -> int:

@@ -18,16 +18,20 @@ from hpcopt.layout.spans import Span
 from hpcopt.model.buffers import declare_stack, heads_of
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.rope import first_rope_row
+from hpcopt.model.layers.sublayer import Sublayer
 from hpcopt.model.micro_batch import BatchLoader, MicroBatch
+from hpcopt.model.recurrent_cache import RecurrentCache, declare_recurrent
 from hpcopt.model.stage import Stage
 from hpcopt.model.weights import Weights, carve
 
 
 @dataclass(eq=False)
 class Slot:
-    """The rows of the cache that one sequence has reserved."""
+    """What one sequence has reserved."""
 
     rows: Span
+    number: int
+    """Its place in the recurrent layers' cache."""
     tokens: list[int] = field(default_factory=list)
     """Those that it holds the keys and values of."""
     first_rope_row: int = 0
@@ -37,12 +41,15 @@ Feed = tuple[Slot, Sequence[int]]
 """A whole prompt for an empty slot, or one further token."""
 
 
+def _sublayers(part: RankSpec) -> list[Sublayer]:
+    return [
+        sublayer for layer in cast(tuple[Layer, ...], part.job.spec.stack) for sublayer in layer.sublayers
+    ]
+
+
 def cache_widths(part: RankSpec) -> list[int]:
     """The values that each sublayer with a cache keeps of a token, in the model's order."""
-    sublayers = (
-        sublayer for layer in cast(tuple[Layer, ...], part.job.spec.stack) for sublayer in layer.sublayers
-    )
-    return [width for sublayer in sublayers if (width := sublayer.cache_width(part.shard))]
+    return [width for sublayer in _sublayers(part) if (width := sublayer.cache_width(part.shard))]
 
 
 def declare_decoding(part: RankSpec, sequences: int, positions: int, cache_rows: int) -> list[Buffer]:
@@ -57,7 +64,8 @@ def declare_decoding(part: RankSpec, sequences: int, positions: int, cache_rows:
         "logits": ((sequences, part.shard.vocab.size), FP32),
     }
     own = [Buffer(f"decode.{name}", *shape, "activations") for name, shape in shapes.items()]
-    return declare_stack(part, False, positions) + own
+    states = [shape for sublayer in _sublayers(part) if (shape := sublayer.state_shape(part.shard))]
+    return declare_stack(part, False, positions) + own + declare_recurrent(states, sequences, job.dtype)
 
 
 class KvCache:
@@ -69,6 +77,7 @@ class KvCache:
             arrays[f"decode.{name}"] for name in ("cache", "fresh", "kv_heads", "places")
         )
         self._slots: list[Slot] = []
+        self.recurrent = RecurrentCache(backend, arrays) if part.job.spec.recurrent_heads else None
         self._rows, starts = len(memory), accumulate(widths, initial=0)
         self._caches = [
             carve(memory.reshape(-1), self._rows, width, after=self._rows * start)
@@ -85,7 +94,8 @@ class KvCache:
         starts, stops = [0, *(rows.stop for rows in taken)], [*(rows.start for rows in taken), self._rows]
         for index, (start, stop) in enumerate(zip(starts, stops, strict=True)):
             if stop - start >= positions:
-                self._slots.insert(index, Slot(Span(start, start + positions)))
+                number = min(set(range(len(taken) + 1)) - {slot.number for slot in self._slots})
+                self._slots.insert(index, Slot(Span(start, start + positions), number))
                 return self._slots[index]
         return None
 
@@ -103,6 +113,10 @@ class KvCache:
             rows += range(*new.shifted(slot.rows.start))
             edges += (slot.rows.start, slot.rows.start + new.stop) if slot.tokens else ()
             slot.tokens += tokens
+        if self.recurrent:
+            self.recurrent.advance(
+                [slot.number for slot, _ in feeds], [len(new) for _, new in feeds], self._prompts
+            )
         host, count = np.array(positions + rows + edges, np.int32), len(rows)
         places = self._places[: len(host)]
         self._backend.upload(host, places)  # Nothing changes `host`, so nothing waits.
@@ -137,7 +151,9 @@ class Decoder:
     ) -> None:
         self._spec, self.cache = part.job.spec, KvCache(backend, part, arrays)
         self._ops, self._last, self._logits = backend.ops, arrays["decode.last"], arrays["decode.logits"]
-        self._stage = Stage(part, backend, tp, weights, arrays, cache=self.cache)
+        self._stage = Stage(
+            part, backend, tp, weights, arrays, cache=self.cache, recurrent=self.cache.recurrent
+        )
         self._loader = BatchLoader(part, backend, arrays)
 
     def feed(self, feeds: Sequence[Feed]) -> Array:

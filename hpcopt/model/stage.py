@@ -25,6 +25,7 @@ from hpcopt.model.layers.rope import upload_rope_tables
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.moe.dispatch import Dispatch
 from hpcopt.model.objectives.base import Objective
+from hpcopt.model.recurrent_cache import RecurrentCache
 from hpcopt.model.stream import Stream, most_rows, tile_rows
 from hpcopt.model.weights import Weights
 
@@ -56,6 +57,7 @@ class Stage:
         cache: Attender | None = None,
         cp: Transport | None = None,
         inputs: Flat | None = None,
+        recurrent: RecurrentCache | None = None,
     ) -> None:
         spec, settings, ops = part.job.spec, part.job.settings, backend.ops
         self._weights, self._table = weights, part.table
@@ -72,7 +74,7 @@ class Stage:
         self.dispatch = Dispatch(part, backend, arrays) if spec.mixture else None
         self._ctx = Context(
             ops, cache or attender, attender, self.stream, linear, arrays, tables, part.shard, part.job.dtype,
-            tile, self.dispatch, self._on_host,
+            tile, self.dispatch, self._on_host, recurrent,
         )  # fmt: skip
         self._kept = {
             number: [

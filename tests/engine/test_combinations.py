@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,12 +41,12 @@ def random_job(draw, train):
     return values
 
 
-def random_layout(draw, groups):
+def random_layout(draw, groups, recurrent=False):
     """What must not change them."""
     tp = cp = pp = dp = RANKS
     while not groups < (ranks := tp * cp * pp * dp * groups) <= RANKS:
         tp, cp, pp, dp = (draw.choice([1, 1, 2, 2, 3, 4]) for _ in range(4))
-        pp, dp = min(pp, 3), min(dp, 2) if groups > 1 else dp
+        pp, dp, cp = min(pp, 3), min(dp, 2) if groups > 1 else dp, 1 if recurrent else cp
     recompute = draw.choice([0, 1, 2, 3])
     return ranks, {
         "tp": tp,
@@ -75,7 +76,8 @@ def plain_and_moved(train, seed, **values):
     draw = random.Random(seed)
     job = random_job(draw, train) | values
     groups, env = 1 + ("strategy" in job), SMALL_CHUNKS if seed % 3 == 0 else None
-    (ranks, layout), (later_ranks, later) = (random_layout(draw, groups) for _ in range(2))
+    recurrent = "linear_num_key_heads" in Path(job["model"], "config.json").read_text()
+    (ranks, layout), (later_ranks, later) = (random_layout(draw, groups, recurrent) for _ in range(2))
     print(json.dumps([job, ranks, layout, later_ranks, later]))
     first = train(ranks, env=env, stop_after=2, **job, **layout)
     assert_as_planned(train, first, ranks, job | layout, env)

@@ -55,6 +55,7 @@ def assert_same_gradient(train, model, rows, seq_len, /, ranks=1, rename=lambda 
     expected.backward()
     wanted = {rename(name): p.grad.numpy() for name, p in model.named_parameters() if p.requires_grad}
     assert gradients.keys() == wanted.keys()
+    wanted = {name: x[:, 0] if name.endswith("conv1d.weight") else x for name, x in wanted.items()}
     errors = {name: relative_error(gradients[name], wanted[name]) for name in wanted}
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     assert max(errors.values()) < 1e-4, max(errors, key=errors.get)

@@ -55,5 +55,16 @@ SPECIMENS = {
     "smollm3": _config(
         "smollm3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=9, mlp_bias=True
     ),
+    "qwen3.5": _config(
+        "qwen3_5_text",
+        full_attention_interval=2,
+        attention_bias=True,
+        partial_rotary_factor=0.5,
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        linear_key_head_dim=12,
+        linear_value_head_dim=20,
+        rms_norm_eps=1e-4,  # With less, or with narrower heads, transformers differs from itself by 3e-4 in five steps.
+    ),
     "granite": _config("granite", logits_scaling=3.0, tie_word_embeddings=True, **_MULTIPLIERS, **_BIASES),
 }

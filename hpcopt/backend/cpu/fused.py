@@ -7,6 +7,7 @@ from hpcopt.backend.cpu import library
 from hpcopt.backend.cpu.arguments import KINDS, has_rows
 from hpcopt.backend.cpu.blocking import cut_matmul
 from hpcopt.backend.cpu.fused_experts import FusedExperts
+from hpcopt.backend.cpu.fused_recurrent import FusedRecurrent
 from hpcopt.backend.cpu.pool import Pool
 from hpcopt.backend.cpu.scratch import PARTS_PER_THREAD
 from hpcopt.backend.cpu.target import MULTIPLIES_BF16
@@ -37,7 +38,7 @@ def _stacked(x: Array) -> tuple[Array, bool]:
     return stored.reshape(-1, stored.shape[2]), flipped
 
 
-class FusedOps(FusedExperts):
+class FusedOps(FusedExperts, FusedRecurrent):
     def __init__(
         self, workload: Workload, scratch: Mapping[str, Array], pairs: bool = MULTIPLIES_BF16
     ) -> None:

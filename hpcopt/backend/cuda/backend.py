@@ -17,6 +17,7 @@ from hpcopt.backend.cuda.cublas import Cublas
 from hpcopt.backend.cuda.cudnn_attention import CudnnAttention
 from hpcopt.backend.cuda.fused_experts import FusedExperts
 from hpcopt.backend.cuda.fused_layers import FusedLayers
+from hpcopt.backend.cuda.fused_recurrent import FusedRecurrent
 from hpcopt.backend.cuda.fused_updates import FusedUpdates
 from hpcopt.backend.cuda.grouped import ExpertLoop, GroupedExperts
 from hpcopt.backend.cuda.launch import Kernels
@@ -87,6 +88,7 @@ class CudaBackend(Backend):
             ("fused", lambda: FusedLayers(kernels(), work)),
             ("fused", lambda: FusedUpdates(kernels(), work)),
             ("fused", lambda: FusedExperts(kernels())),
+            ("fused", lambda: FusedRecurrent(kernels())),
             ("grouped", lambda: GroupedExperts(workload, cublas(), kernels(), work)),
             ("cublas", lambda: ExpertLoop(cublas())),
             ("cudnn", lambda: CudnnAttention(workload, kernels(), work, self.capability, self.fallbacks)),

@@ -9,6 +9,18 @@ from hpcopt.errors import InputError
 TINY = "tiny"
 """The built-in model."""
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+RARE_TARGETS = (
+    "in_proj_qkv",
+    "in_proj_z",
+    "in_proj_b",
+    "in_proj_a",
+    "out_proj",
+    "q_a_proj",
+    "q_b_proj",
+    "kv_a_proj_with_mqa",
+    "kv_b_proj",
+)
+"""Those of DeltaNet and of latent attention, which stand in for attention's."""
 FUSED_TARGETS = {"qkv_proj": LORA_TARGETS[:3], "gate_up_proj": LORA_TARGETS[4:6]}
 FUSED_TARGETS |= {"w1": ("gate_proj",), "w3": ("up_proj",), "w2": ("down_proj",)}
 """Some families store these projections as one matrix, or under another name."""
@@ -42,7 +54,7 @@ class ModelConfig(SettingsGroup, group="model"):
     lora_dropout: float = option(0.0, "dropout on the adapters' input", "P", bounds=FRACTION, needs=_ADAPTERS)
     lora_targets: str = option(
         # Adapters on every expert would outweigh the rest by far.
-        lambda s: ",".join(LORA_TARGETS[:4]) if s.facts.has_experts else ALL_LINEAR,
+        lambda s: ",".join(s.facts.attention_targets or LORA_TARGETS[:4]) if s.facts.has_experts else ALL_LINEAR,
         "projections that get adapters", "NAME", default_text="all-linear; in a mixture of experts, attention's",
         needs=_ADAPTERS, check=lambda s: s.adapted)
     train_tokens: tuple[str, ...] = option(
@@ -62,15 +74,15 @@ class ModelConfig(SettingsGroup, group="model"):
 
     @property
     def adapted(self) -> tuple[str, ...]:
-        """The projections that get adapters, in the model's order."""
+        """The projections that get adapters, where the model has them."""
         if self.method == "full":
             return ()
         names = set(self.lora_targets.replace(",", " ").split()) or {self.lora_targets}
         if names == {ALL_LINEAR}:
-            return LORA_TARGETS
+            return LORA_TARGETS + RARE_TARGETS
         names = {part for name in names for part in FUSED_TARGETS.get(name, (name,))}
-        if unknown := sorted(names - set(LORA_TARGETS)):
+        if unknown := sorted(names - {*LORA_TARGETS, *RARE_TARGETS}):
             raise InputError(
                 f"--lora-targets names {unknown[0]!r}, which cannot get an adapter.",
                 f"Use all-linear, or some of {','.join(LORA_TARGETS)}.")
-        return tuple(name for name in LORA_TARGETS if name in names)
+        return tuple(name for name in LORA_TARGETS + RARE_TARGETS if name in names)

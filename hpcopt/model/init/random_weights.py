@@ -28,6 +28,11 @@ class RandomWeights:
         values = np.full(box_shape(box), tensor.init == "ones", np.float32)
         if tensor.init in ("ones", "zeros"):
             return values
+        if tensor.init == "log_uniform":  # DeltaNet's rates of forgetting.
+            rates = np.random.default_rng([self._seed, zlib.crc32(tensor.name.encode())]).uniform(
+                0.01, 16, tensor.shape
+            )
+            return np.log(rates[box[0].slice]).astype(np.float32)
         rows, columns = box
         height = max(1, _BAND_ELEMENTS // tensor.shape[1])
         for band in range(rows.start // height, ceil_div(rows.stop, height)):

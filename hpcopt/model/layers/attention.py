@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import ClassVar
 
 from hpcopt.backend.ops import Array, AttentionArgs, Examples, Heads
 from hpcopt.layout.buffers import FP32, Buffer, DType
@@ -37,17 +38,24 @@ class Attention(Sublayer):
     score_scale: float | None = None
     score_cap: float = 0.0
     """As in `Heads`."""
+    query_parts: ClassVar[int] = 1
+    """The head-sized parts that the projection gives for each query head."""
 
     def heads(self, shard: Shard) -> Heads:
         """Those that the shard holds."""
         dim = self.head_dim or shard.spec.head_dim
         return Heads(shard.query_heads.size, shard.kv_heads.size, dim, self.score_scale, self.score_cap)
 
+    def projected_width(self, shard: Shard) -> int:
+        heads = self.heads(shard)
+        return heads.width + (self.query_parts - 1) * heads.query_width
+
     def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[FusedParamSpec]:
         spec, dim = shard.spec, self.heads(shard).dim
         queries = (spec.heads * dim, shard.query_heads.scaled(dim))
         kv = (spec.kv_heads * dim, shard.kv_heads.scaled(dim))
-        qkv = name_parts(self.inputs, (queries, kv, kv))
+        projected = (self.query_parts * queries[0], queries[1].scaled(self.query_parts))
+        qkv = name_parts(self.inputs, (projected, kv, kv))
         entries = linear_tensors(qkv, "column", spec.hidden, tuning, prefix, shard.copies_kv)
         entries += linear_tensors({self.output: queries}, "row", spec.hidden, tuning, prefix)
         if self.qkv_bias:
@@ -71,10 +79,10 @@ class Attention(Sublayer):
         scratch |= Counter(exchange_scratch(heads, shard.cp))
         return Needs(kept | adapters.kept, {**scratch, **adapters.scratch})
 
-    def buffers(self, shard: Shard, dtype: DType) -> list[Buffer]:
+    def buffers(self, shard: Shard, dtype: DType, tokens: int, backward: bool) -> list[Buffer]:
         """Where a bias that lies in two blocks is joined."""
         types = {"model.bias": dtype, "model.d_bias": FP32} if self.qkv_bias and shard.copies_kv else {}
-        return [Buffer(name, (self.heads(shard).width,), kind, "scratch") for name, kind in types.items()]
+        return [Buffer(name, (self.projected_width(shard),), kind, "scratch") for name, kind in types.items()]
 
     def needs_input(self, unit: OpenParamGroup) -> bool:
         return Linear.needs_input(unit, self.inputs[0])
@@ -93,24 +101,40 @@ class Attention(Sublayer):
             saved["qkv"], self.heads(ctx.shard), examples, self.window, saved["attended"], saved["lse"]
         )
 
+    def _projected(self, ctx: Context, qkv: Array) -> Array:
+        """Where the projection's output lies, or its gradient."""
+        return qkv
+
+    def _split(self, ctx: Context, projected: Array, qkv: Array, saved: Saved, inverse: bool) -> None:
+        """Makes `qkv` of that output, or the other way round."""
+
+    def _result(self, ctx: Context, saved: Saved) -> Array:
+        """The input of the output projection."""
+        return saved["attended"]
+
+    def _result_backward(self, ctx: Context, d_result: Array, saved: Saved) -> None:
+        """Turns its gradient into that of attention's output."""
+
     def forward_inner(
         self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, saved: Saved
     ) -> None:
-        qkv = saved["qkv"]
-        ctx.linear.forward(unit, self.inputs[0], batch, x, qkv, saved.get("qkv_narrow"))
-        add_bias(ctx, unit, self.inputs[0], qkv)
+        projected = self._projected(ctx, qkv := saved["qkv"])
+        ctx.linear.forward(unit, self.inputs[0], batch, x, projected, saved.get("qkv_narrow"))
+        add_bias(ctx, unit, self.inputs[0], projected)
+        self._split(ctx, projected, qkv, saved, inverse=False)
         if self.qk_norms:
             self.qk_norms.forward(ctx, unit, self.heads(ctx.shard), qkv, saved)
         if self.clip:
             ctx.ops.clip(qkv, self.clip, saved["unclipped"])
         self._rotate(ctx, batch, qkv, inverse=False)
         ctx.over_examples(batch, lambda examples: ctx.attender.attention(self._args(ctx, examples, saved)))
-        ctx.linear.forward_inner(unit, self.output, batch, saved["attended"], saved.get("o_narrow"))
+        if "o_narrow" in saved:
+            ctx.linear.forward_inner(unit, self.output, batch, self._result(ctx, saved), saved["o_narrow"])
 
     def forward_output(
         self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, saved: Saved, out: Array
     ) -> None:
-        ctx.linear.forward_output(unit, self.output, saved["attended"], out, saved.get("o_narrow"))
+        ctx.linear.forward_output(unit, self.output, self._result(ctx, saved), out, saved.get("o_narrow"))
         add_bias(ctx, unit, self.output, out)
 
     def backward(
@@ -120,7 +144,10 @@ class Attention(Sublayer):
         d_attended = carve(ctx.arrays["model.inner"], *attended.shape)
         d_qkv = carve(ctx.arrays["model.inner"], *qkv.shape, after=d_attended.size)
         bias_backward(ctx, unit, self.output, d_out)
-        ctx.linear.backward(unit, self.output, batch, attended, d_out, d_attended, saved.get("o_narrow"))
+        ctx.linear.backward(
+            unit, self.output, batch, self._result(ctx, saved), d_out, d_attended, saved.get("o_narrow")
+        )
+        self._result_backward(ctx, d_attended, saved)
 
         def attend(examples: Examples) -> None:
             ctx.backward_attender.attention_backward(self._args(ctx, examples, saved), d_attended, d_qkv)
@@ -131,5 +158,6 @@ class Attention(Sublayer):
             ctx.ops.clip_backward(d_qkv, self.clip, saved["unclipped"])
         if self.qk_norms:
             self.qk_norms.backward(ctx, unit, self.heads(ctx.shard), d_qkv, saved)
-        bias_backward(ctx, unit, self.inputs[0], d_qkv)
-        ctx.backward_to_stream(unit, self.inputs[0], batch, x, d_qkv, saved.get("qkv_narrow"))
+        self._split(ctx, d_projected := self._projected(ctx, d_qkv), d_qkv, saved, inverse=True)
+        bias_backward(ctx, unit, self.inputs[0], d_projected)
+        ctx.backward_to_stream(unit, self.inputs[0], batch, x, d_projected, saved.get("qkv_narrow"))

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from hpcopt.backend.ops import Array
+from hpcopt.layout.buffers import Buffer, DType
 from hpcopt.layout.spec import Shard
 from hpcopt.layout.tensors import FusedParamSpec, Tuning
 from hpcopt.model.context import Context, Saved
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.needs import Needs
+from hpcopt.model.recurrent_cache import StateShape
 from hpcopt.model.weights import OpenParamGroup
 
 
@@ -19,6 +21,19 @@ class Sublayer(ABC):
     """Whether it treats each token by itself, and so may run in tiles."""
     routed: ClassVar[bool] = False
     """Whether its calls depend on the tokens' values, which the host must then wait for."""
+
+    @property
+    def recurrent_heads(self) -> int:
+        """Those with a state that passes from token to token."""
+        return 0
+
+    def buffers(self, shard: Shard, dtype: DType, tokens: int, backward: bool) -> list[Buffer]:
+        """Those that `needs` cannot state for each token. Sublayers share the largest of one name."""
+        return []
+
+    def state_shape(self, shard: Shard) -> StateShape | None:
+        """What decoding keeps of each sequence."""
+        return None
 
     def cache_width(self, shard: Shard) -> int:
         """The values that decoding keeps of each token."""

@@ -27,6 +27,8 @@ _CALLS_AFTER_A_WAIT = 5
 _BYTES_A_SCORE = 40
 """That blocked attention reads and writes, in forward and backward together."""
 _NF4_BYTES = 0.5
+_FP32_SLOWER = {(True, 2): 15, (True, 4): 1.5, (False, 2): 3, (False, 4): 1.5}
+"""An assumption: small fp32 matmuls against the run's own, by whether on a GPU and by the bytes of a value."""
 _CPU_PASSES = 3
 """Over a matrix for each use: it is read, packed into panels, and read again."""
 
@@ -96,6 +98,7 @@ class Compute:
         windows = (key for key in cost if isinstance(key, int))
         attention = sum(cost[window] * mean_keys(self._seq_len, window) for window in windows)
         each = cost["flop"] / self._rates.matmul + self._item * cost["values"] / self._rates.memory
+        each += cost["fp32_flop"] * _FP32_SLOWER[self._on_gpu, self._item] / self._rates.matmul
         return self._tokens * (each + attention * self._attention)
 
     def _pass(self, one_tile: Cost, two_tiles: Cost) -> float:
@@ -107,6 +110,8 @@ class Compute:
 
         busy = self._by_token(one_tile) + in_all(self._weights)
         calls = CALL_SECONDS * in_all(itemgetter("uncaptured" if self._replayed else "calls"))
+        if not self._replayed:
+            calls += CALL_SECONDS * self._tokens * one_tile["chunk_calls"]
         if not self._on_gpu:
             return busy + calls
         return max(busy + in_all(itemgetter("waits")) * _CALLS_AFTER_A_WAIT * CALL_SECONDS, calls)

@@ -14,7 +14,8 @@ from hpcopt.backend.ops import OPERATIONS, Array, AttentionArgs, Groups, Nf4Matr
 from hpcopt.backend.workload import FEW_GROUPS
 
 Cost = Counter[Any]
-"""For each token: `flop` of matmuls, `values` read and written, and under each window of attention the FLOP for a key.
+"""For each token: `flop` of matmuls, `values` read and written, and under each window of attention the FLOP for a key;
+also the `fp32_flop` and the `chunk_calls` of the delta rule.
 
 For the pass: the elements of `weights` and `gradients` that matmuls meet and of those `widened` from NF4; `calls`,
 those that stay `uncaptured` by graphs, and the host's `waits`; and all-reduces of the residual stream, as `sums`.
@@ -83,6 +84,12 @@ class Counting:
     def _matmul(self, a: Array, b: Array, out: Array, *_: object) -> None:
         self._each_token("flop", 2 * a.size * b.shape[1])
         self.cost.update({"gradients": out.size} if isinstance(out, HollowState) else {"weights": b.size})
+
+    def _batched_matmul(self, a: Array, b: Array, out: Array, *_: object) -> None:
+        """Only the delta rule has these. Their number grows with the tokens."""
+        self._each_token("fp32_flop", 2 * a.size * b.shape[2])
+        self._each_token("chunk_calls", 1)
+        self.cost["calls"] -= 1
 
     def _grouped(self, kind: str, matrices: Array, rows: int, groups: Groups, gpu_calls: int) -> None:
         count = len(groups.edges) - 1

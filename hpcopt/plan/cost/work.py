@@ -1,5 +1,6 @@
 """The work of a rank's layers and stages, counted by running one layer of each kind."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from hpcopt.layout.job import Job, RankSpec
 from hpcopt.layout.spec import LayerSpec, ModelSpec, Shard
 from hpcopt.layout.tensors import ROLES, Role, Tuning
 from hpcopt.model.buffers import SEGMENT_INPUTS, declare_model
+from hpcopt.model.layers.delta_rule import SEGMENT
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.objectives.cross_entropy import CrossEntropy
 from hpcopt.model.stage import Stage
@@ -50,6 +52,7 @@ class _OneLayer(Stage):
         self, spec: ModelSpec, layer: LayerSpec, tuning: Tuning, tp: int, switches: Switches
     ) -> None:
         self.tokens = 4 * tp * (spec.mixture.experts if spec.mixture else 1)
+        self.tokens = math.lcm(self.tokens, 2 * SEGMENT if spec.recurrent_heads else 1)
         settings = Settings.of(
             method=tuning.method, lora_rank=tuning.rank or 1, lora_targets=",".join(tuning.targets), precision="fp32",
             recompute=1, seq_len=1, micro_batch_size=self.tokens, global_batch_size=self.tokens, **switches._asdict(),

@@ -198,7 +198,11 @@ def _tp_sizes(question: PlanRequest, plain: Job) -> list[int]:
 
 
 def cp_sizes(plain: Job) -> list[int]:
-    most = min(plain.grid.size, max(1, plain.settings.seq_len // _FEWEST_TOKENS))
+    most = (
+        1
+        if plain.spec.recurrent_heads
+        else min(plain.grid.size, max(1, plain.settings.seq_len // _FEWEST_TOKENS))
+    )
     return [cp for cp in range(1, most + 1) if plain.grid.size % cp == 0]
 
 

@@ -155,7 +155,7 @@ def _with_vision_part(
 
 
 def _entries(outputs: Mapping[str, _Output]) -> list[TensorInfo]:
-    return [TensorInfo(name, output.tensor.shape, output.dtype) for name, output in outputs.items()]
+    return [TensorInfo(name, output.tensor.stored_shape, output.dtype) for name, output in outputs.items()]
 
 
 class _Writer:

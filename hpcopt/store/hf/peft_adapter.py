@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from hpcopt.config.groups.model import FUSED_TARGETS, LORA_TARGETS
+from hpcopt.config.groups.model import FUSED_TARGETS, LORA_TARGETS, RARE_TARGETS
 from hpcopt.config.settings import Settings
 from hpcopt.data.json_file import read_json_file
 from hpcopt.data.tokenizer.files import GENERATION, VOCABULARY, model_files
@@ -62,7 +62,7 @@ def is_adapter(name: str) -> bool:
 def _target_modules(settings: Settings, spec: ModelSpec, multimodal: bool) -> list[str] | str:
     """A vision tower has projections of the same names, which a pattern leaves out."""
     fused = {part: name for name, parts in FUSED_TARGETS.items() if name in spec.modules for part in parts}
-    names = list(dict.fromkeys(fused.get(name, name) for name in settings.adapted))
+    names = list(dict.fromkeys(fused.get(name, name) for name in settings.adapted if name in spec.targets))
     return rf".*language_model\..*\.({'|'.join(names)})" if multimodal else names
 
 
@@ -145,7 +145,7 @@ class PeftAdapter:
         dropout = self._config.get("lora_dropout") or 0
         if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
             raise self._refuse(f"its lora_dropout is {dropout!r}")
-        if (others := sorted(targets - {*LORA_TARGETS, *FUSED_TARGETS})) or not targets:
+        if (others := sorted(targets - {*LORA_TARGETS, *RARE_TARGETS, *FUSED_TARGETS})) or not targets:
             raise self._refuse(f"it adapts {', '.join(others) or 'no projection'}")
         return Settings.of(
             method=self.notes.method,

@@ -50,7 +50,7 @@ class SafetensorsWeights:
 
     def read(self, tensor: Tensor, box: Box) -> Values:
         name = self._prefix + tensor.name
-        rows = self._stored[name].rows(box[0], DOWNLOAD_AGAIN)
+        rows = self._stored[name].rows(box[0], DOWNLOAD_AGAIN).reshape(box[0].size, *tensor.shape[1:])
         values = np.ascontiguousarray(rows[:, *box_slices(box[1:])], np.float32)
         if not np.isfinite(values).all():
             raise HpcoptError(
@@ -70,10 +70,10 @@ def _check_stored(name: str, stored: StoredTensor, expected: Mapping[str, Tensor
         raise InputError(
             f"{path} holds {name} as {stored.dtype}.", "Use unquantised weights: fp32, bf16 or fp16."
         )
-    if stored.shape != tensor.shape:
+    if stored.shape != tensor.stored_shape:
         raise InputError(
             f"{path} holds {name} with shape {list(stored.shape)}, and config.json implies "
-            f"{list(tensor.shape)}.",
+            f"{list(tensor.stored_shape)}.",
             _MISMATCH,
         )
 

@@ -7,7 +7,7 @@
                 x[row, at] += bias[0, at]            # in fp32, whatever the arrays store
 
 - `Pool.run("add_bias", parts, x, bias)` calls a `@kernel` once for each part. Its annotations say how the
-  arguments arrive (arguments.py). A new file of kernels joins `build.SOURCES`.
+  arguments arrive (arguments.py).
 - Kernels call `@subroutine`s, compiled once for their annotated types, and `@inline` functions. An
   `@instruction` writes LLVM's instructions itself; callers leave out its `builder` (language.py).
 - `matrix[row, at]` reads or writes LANES values. Past the row's end it reads 0 and writes nothing, so loops need

@@ -1,6 +1,8 @@
 """Compiles every kernel into one object file, which needs neither Numba nor Python to run."""
 
 import importlib
+import pkgutil
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,21 +12,6 @@ from numba.core import cgutils
 from hpcopt.backend.cpu import target
 from hpcopt.backend.cpu.kernels.language import I8, I32, KERNELS, Value, call
 from hpcopt.backend.cpu.kernels.threads import ENTRY
-
-SOURCES = (
-    "attention",
-    "cached_attention",
-    "calls",
-    "codec",
-    "experts",
-    "layers",
-    "loss",
-    "matmul",
-    "moments",
-    "norms",
-    "threads",
-    "updates",
-)
 
 _C_LIBRARY = {"clock_gettime", "log", "logf", "sched_yield", "sqrt", "sqrtf"}
 _FLUSH_DENORMALS = 0x8040
@@ -79,8 +66,8 @@ def _prune(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 def build() -> tuple[dict[str, list[str]], bytes]:
     """Returns the annotations of each kernel's arguments, and the object file."""
-    for source in SOURCES:
-        importlib.import_module(f"{__package__}.{source}")
+    for source in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f"{__package__}.{source.name}")
     machine, entries = target.machine(), ir.Module()
     annotations, modules = {}, []
     for name, dispatcher in KERNELS.items():

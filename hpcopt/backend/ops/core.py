@@ -1,115 +1,14 @@
-"""The operations that every backend provides.
+"""The operations that every model and optimizer needs."""
 
-Results go into arrays that the caller owns. Activations are [tokens, features] in the run's precision,
-and weights share that type; statistics, gradients of weights and optimizer state are fp32, and so is all
-arithmetic. Indices are int32. Arrays are C-contiguous unless an operation says otherwise, start wherever
-a slice may start, and may have no rows.
-"""
-
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hpcopt.layout.codec import Codec
 
 Array = Any
 """A NumPy or a CuPy array."""
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The columns of a fused q/k/v activation: all query heads, then the keys, then the values."""
-
-    queries: int
-    kv: int
-    dim: int
-    scale: float | None = None
-    """Multiplies the scores, in place of 1 / sqrt(dim)."""
-    cap: float = 0.0
-    """Unless it is 0, a scaled score s becomes cap * tanh(s / cap)."""
-
-    @property
-    def score_scale(self) -> float:
-        return self.scale or float(self.dim**-0.5)
-
-    @property
-    def query_width(self) -> int:
-        return self.queries * self.dim
-
-    @property
-    def rotated_width(self) -> int:
-        return (self.queries + self.kv) * self.dim
-
-    @property
-    def width(self) -> int:
-        return (self.queries + 2 * self.kv) * self.dim
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Where the examples of a micro-batch lie in its tokens."""
-
-    edges: NDArray[np.int32]
-    """On the host: each example's first token, then the number of tokens. No example is empty."""
-    device_edges: Array
-    positions: Array
-    """[tokens]: each token's distance from the start of its example."""
-
-
-class AttentionArgs(NamedTuple):
-    qkv: Array
-    heads: Heads
-    examples: Examples
-    window: int
-    """How many tokens a query sees, itself included; 0 is all."""
-    out: Array
-    lse: Array
-    """fp32 [tokens, queries], the log of each softmax's denominator. Only the provider that wrote it reads it."""
-
-
-@dataclass(frozen=True)
-class CacheRows:
-    """Where the sequence of each token lies in a KV cache."""
-
-    edges: NDArray[np.int32]
-    """On the host, [tokens, 2]: the sequence's first row, and the row after the token's own."""
-    device_edges: Array
-
-
-@dataclass(frozen=True)
-class Routing:
-    """The experts that each token picks. Each pick becomes a row; rows are sorted by expert, then by token."""
-
-    scores: Array
-    """fp32 [tokens, experts]."""
-    picks: Array
-    """[tokens, picks]: experts, the best first."""
-    places: Array
-    """[tokens, picks]: their rows."""
-    tokens: Array
-    weights: Array
-    """[rows]: each row's token, and in fp32 its weight."""
-    starts: Array
-    """[experts + 1]: each expert's first row, then the number of rows."""
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Ranges of rows, each of which meets its own one of some stacked matrices."""
-
-    edges: NDArray[np.int32]
-    """On the host: each group's first row, then the end of the last. A group may be empty."""
-
-    def filled(self, stacked_rows: int) -> Iterator[tuple[slice, slice]]:
-        """The rows of each group that has any, with those of its matrix."""
-        each = stacked_rows // (len(self.edges) - 1)
-        for group, (start, stop) in enumerate(pairwise(self.edges.tolist())):
-            if stop > start:
-                yield slice(start, stop), slice(group * each, (group + 1) * each)
 
 
 @dataclass(frozen=True)
@@ -179,7 +78,7 @@ class DropoutMask:
     first_column: int
 
 
-class Ops(Protocol):
+class CoreOperations(Protocol):
     def matmul(self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False) -> None:
         """out (+)= scale * a @ b.
 
@@ -248,33 +147,6 @@ class Ops(Protocol):
     ) -> None:
         """Adds to `d_total` and to `d_weight`."""
 
-    def head_norm(
-        self,
-        qkv: Array,
-        heads: Heads,
-        weights: Array,
-        eps: float,
-        raw: Array,
-        rstd: Array,
-        offset: float = 0.0,
-    ) -> None:
-        """RMSNorm of each query and key head in place; `weights` is [2, dim], the queries' first.
-
-        The inputs are kept in `raw` [tokens, rotated_width]; `rstd` is [tokens, queries + kv].
-        """
-
-    def head_norm_backward(
-        self,
-        d_qkv: Array,
-        heads: Heads,
-        weights: Array,
-        raw: Array,
-        rstd: Array,
-        d_weights: Array | None,
-        offset: float = 0.0,
-    ) -> None:
-        """Works in place on `d_qkv`, and adds to `d_weights`."""
-
     def row_dots(self, x: Array, y: Array, weight: Array | None, sums: Array) -> None:
         """fp32 sums[i] = the sum of x[i] * y[i] * weight. `x` and `y` may be column slices."""
 
@@ -317,26 +189,6 @@ class Ops(Protocol):
     def bias_backward(self, d_out: Array, d_bias: Array) -> None:
         """Adds the column sums of `d_out` to `d_bias`."""
 
-    def rope(self, qkv: Array, heads: Heads, positions: Array, table: Array, inverse: bool = False) -> None:
-        """Rotates queries and keys in place, pairing feature i with i + n / 2; `inverse` is the backward.
-
-        `table` is fp32 [positions, n]: the cosines, then the sines. A head's features past n stay.
-        """
-
-    def attention(self, args: AttentionArgs) -> None:
-        """Causal attention within each example."""
-
-    def attention_backward(self, args: AttentionArgs, d_out: Array, d_qkv: Array) -> None:
-        """Overwrites `d_qkv`."""
-
-    def cached_attention(
-        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
-    ) -> None:
-        """Each token's queries attend to the last `window` of its `rows` (0 is all).
-
-        A row of `cache` holds a token's keys, then its values. Those in `qkv` are not read.
-        """
-
     def swiglu(self, gate_up: Array, out: Array, gelu: bool = False) -> None:
         """out = silu(gate) * up, where `gate_up` holds the gate's columns and then the up's.
 
@@ -374,42 +226,6 @@ class Ops(Protocol):
 
         The first among equals counts.
         """
-
-    def route(self, routing: Routing, renormalise: bool, sums: Array) -> None:
-        """Turns `routing.scores` from logits into their softmax, adds that to fp64 `sums`, and fills the rest.
-
-        The largest logits are picked: the first among equals, and NaN as minus infinity. A weight is the
-        pick's score, over the sum of its token's picks if `renormalise`.
-        """
-
-    def route_backward(
-        self, d_weights: Array, first_row: int, routing: Routing, renormalise: bool, d_scores: Array
-    ) -> None:
-        """Writes the logits' gradient over `routing.scores`.
-
-        `d_weights` is for the rows from `first_row` on, and others have none. fp32 `d_scores` [experts] is a
-        further gradient of every token's scores.
-        """
-
-    def sum_picks(self, x: Array, places: Array, first_row: int, out: Array) -> None:
-        """out[i] = the sum of those rows `places[i] - first_row` that lie inside `x`."""
-
-    def grouped_matmul(
-        self, x: Array, groups: Groups, matrices: Array, transposed: bool, out: Array,
-        scale: float = 1.0, accumulate: bool = False,
-    ) -> None:  # fmt: skip
-        """out[group] (+)= scale * x[group] @ its matrix or the transpose. `x` and `out` may be column slices."""
-
-    def grouped_gradient(
-        self, d_out: Array, x: Array, groups: Groups, d_matrices: Array, scale: float = 1.0
-    ) -> None:
-        """Adds scale * d_out[group].T @ x[group] to each group's matrix. The inputs may be column slices."""
-
-    def weighted_swiglu(self, gate_up: Array, weights: Array, out: Array) -> None:
-        """`swiglu`, times each row's fp32 weight."""
-
-    def weighted_swiglu_backward(self, d_out: Array, gate_up: Array, weights: Array) -> None:
-        """Writes the gradients over `gate_up` and `weights`."""
 
     def dropout(self, x: Array, mask: DropoutMask, out: Array, accumulate: bool = False) -> None:
         """out (+)= x * keep / (1 - rate), which is also its own backward."""
@@ -452,6 +268,3 @@ class Ops(Protocol):
 
     def unpack(self, packed: Array, codec: Codec, scale: float, out: Array) -> None:
         """out += scale * the first values in `packed`; `out` is 1-D fp32. Zero bytes hold zeros."""
-
-
-OPERATIONS = tuple(name for name in vars(Ops) if not name.startswith("_"))

@@ -1,0 +1,5 @@
+"""Gated DeltaNet's operations as launches of the compiled kernels."""
+
+
+class FusedRecurrent:
+    pass

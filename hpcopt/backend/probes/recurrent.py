@@ -1,0 +1,7 @@
+"""The cases of Gated DeltaNet's operations."""
+
+from hpcopt.backend.probes.base import CaseMaker
+
+
+class RecurrentCases(CaseMaker):
+    pass
