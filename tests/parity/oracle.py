@@ -22,9 +22,11 @@ def save_random_model(folder, config, dtype=torch.float32, **save_options):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+            if name.endswith("A_log"):  # Heads that forget at once would leave the state untested.
+                parameter.sub_(4.0)
     model.to(dtype).save_pretrained(folder, **save_options)
     return write_config(folder, config)
 
