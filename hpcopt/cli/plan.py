@@ -44,7 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = flag_adder(parser.add_argument_group("plan"))
     add("--parameters COUNT", "in place of --model: estimate from a size, such as 7B")
     add("--tokens COUNT", "the tokens of the whole run, such as 2B; sets --max-steps")
-    add("--jobs N", "with --pool: how many such jobs work at once, for the folder's traffic (default: 1)", type=int)
+    add(
+        "--jobs N",
+        "with --pool: how many such jobs work at once, for the folder's traffic (default: 1)",
+        type=int,
+    )
     add("--compare", "show full fine-tuning, LoRA and QLoRA side by side", action="store_true")
     add("--verbose", "also show other layouts, the stages, savings, traffic and rates", action="store_true")
     add("--json", "print the figures as JSON", action="store_true")
@@ -170,7 +174,11 @@ def run(args: argparse.Namespace) -> int:
             None, [quota, *_lacking(source, settings), *_assumed(start, job.settings)]
         )
         if settings.pool:
-            figures["pool"] = asdict(pool_traffic(job, args.jobs or 1, len(question.hardware.nodes), figures["step_s"]))
+            figures["pool"] = asdict(
+                pool_traffic(
+                    job, args.jobs or 1, len(question.hardware.nodes), figures["step_s"], figures["steps"]
+                )
+            )
     if args.compare:
         figures["methods"] = compare_methods(question)
     if figures["fits"] and args.output is not None:

@@ -61,11 +61,13 @@ class Keeper:
         own, seen = self._own, self._own.ledger
         with own.busy():
             kept = self._worker.keep(seen, at, at.figures is None, reason)
+        if kept is None:
+            return
 
         def enter(ledger: Ledger) -> None:
             passed_over = set(seen.checkpoints) - set(ledger.checkpoints)
             ledger.checkpoints = [saved for saved in kept.checkpoints if saved not in passed_over]
-            ledger.evaluations = kept.evaluations
+            ledger.evaluations, ledger.failure = kept.evaluations, ""
             if (same := ledger.round(at.number)) and same.figures is None:
                 same.figures = kept.figures
             if kept.stops_early:

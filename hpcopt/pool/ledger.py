@@ -115,6 +115,8 @@ class Ledger:
     evaluations: list[tuple[int, float | None]] = field(default_factory=list)
     dropped: list[Json] = field(default_factory=list)
     """Work that was given up since the last round."""
+    failure: str = ""
+    """Why the last founder was refused, or why the last keeper found the centre diverged."""
     stopped_early: bool = False
     finished: bool = False
 

@@ -1,5 +1,6 @@
 """One job's life in a pool. Between two steps it follows the centre, pushes, and takes its turn at merging."""
 
+import json
 import math
 import sys
 from collections.abc import Callable
@@ -8,17 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from hpcopt.errors import DamagedFileError, HpcoptError, InputError
+from hpcopt.errors import DamagedFileError, DivergenceError, HpcoptError, InputError
 from hpcopt.pool.folder import PoolFolder
 from hpcopt.pool.keeping import Keeper
 from hpcopt.pool.ledger import Json, Ledger, Push, Round, Saved
 from hpcopt.pool.lines import round_lines
+from hpcopt.pool.period import LOOKS_A_ROUND, period_for
 from hpcopt.pool.seat import MISSING_SECONDS, Clock, OwnSeat, Unseated
 from hpcopt.pool.worker import Fault, Terms, Worker
 
-ROUND_TO_COST = 5
-"""A round lasts at least so many times what its exchange costs."""
-LOOKS_A_ROUND = 16
 _LINGER = 0.1
 """The share of a round that a job may wait for the rest of an exchange, rather than train past it."""
 _MOST_VAIN_WAITS = 5
@@ -37,10 +36,14 @@ class Participant:
     show: Callable[[list[Json]], None]
     """Gets the lines of each new round."""
     clock: Clock = field(default_factory=Clock)
+    is_stuck: Callable[[], bool] = lambda: False
+    """Asked from another thread, during long work."""
 
     def run(self) -> bool:
         """Returns whether the run is finished, rather than this job stopped."""
-        while not (own := OwnSeat(self.folder, self.clock, self.label, self.patience)).ledger.finished:
+        while not (
+            own := OwnSeat(self.folder, self.clock, self.label, self.patience, self.is_stuck)
+        ).ledger.finished:
             try:
                 if not ((start := self._start(own)) and _Shift(self, own, *start).work()):
                     own.leave()
@@ -63,7 +66,9 @@ class Participant:
     def _fail(self, own: OwnSeat, error: HpcoptError, ledger: Ledger) -> None:
         ledger.drop(self.label, ledger.seats[own.number].claims, f"it failed. {error.cause}")
         if isinstance(error, InputError) and not ledger.rounds and ledger.keeper == own.number:
-            ledger.asked = {}
+            ledger.asked, ledger.failure = {}, error.cause
+        if isinstance(error, DivergenceError) and ledger.keeper == own.number:
+            ledger.failure = error.cause
 
     def _start(self, own: OwnSeat) -> tuple[Terms, Round] | None:
         """Waits for the pool or makes it, and loads its newest checkpoint. None if the job must stop first."""
@@ -97,7 +102,17 @@ class Participant:
     def _offer_to_found(self, own: OwnSeat, ledger: Ledger) -> bool:
         if ledger.rounds or ledger.keeper:
             return False
-        ledger.keeper, ledger.asked = own.number, self.asked or ledger.asked
+        if ledger.failure and not self.asked.keys() & {"model", "data"}:
+            raise InputError(
+                f"The job that began this pool was refused: {ledger.failure}",
+                "Start one with --model or --data.",
+            )
+        agrees = all(
+            ledger.asked.get(name, value) == value
+            for name, value in json.loads(json.dumps(self.asked)).items()
+        )
+        ledger.failure = ""
+        ledger.keeper, ledger.asked = own.number, ledger.asked | self.asked if agrees else self.asked
         return True
 
     def _found(self, own: OwnSeat, path: Path) -> None:
@@ -182,7 +197,10 @@ class _Shift:
     def _period(self) -> int:
         if self._terms.period_is_fixed or not self._step_seconds:
             return self._terms.period
-        return max(self._terms.period, math.ceil(ROUND_TO_COST * self._cost / self._step_seconds))
+        ledger = self._own.ledger
+        return period_for(
+            self._terms.period, self._cost / self._step_seconds, ledger.length / max(1, len(ledger.seats))
+        )
 
     @property
     def _round_seconds(self) -> float:
@@ -254,7 +272,7 @@ class _Shift:
         if self._step_seconds:
             step = self._worker.train(batch, position)
         else:
-            with own.busy():  # It may compile.
+            with own.busy(however_long=True):  # It may compile, and nothing says how long it should take.
                 step = self._worker.train(batch, position)
         if step:
             self._steps.append(step | {"batch": batch})
@@ -263,6 +281,8 @@ class _Shift:
 
     def _wants_to_push(self) -> bool:
         if not self._steps or self._is_owed:
+            return False
+        if "skipped" in self._steps[-1] and self._next_batch():  # A broken job must not use batches up.
             return False
         missed_a_round = self._at > self._pushed_at
         is_due = len(self._steps) >= self._period or self._own.ledger.is_open or missed_a_round
@@ -302,7 +322,8 @@ class _Shift:
             return False
         if ledger.merger:
             waited = own.unchanged("merger", (ledger.merger, ledger.last.number))
-            return waited > 3 * ledger.merge_seconds + 2 * self._step_seconds + 0.1 * own.seat.patience
+            usual = 3 * ledger.merge_seconds + 2 * self._step_seconds + 0.1 * own.seat.patience
+            return waited > (usual if ledger.parcel_seconds else 30 * own.seat.patience)
         pushed = {push.seat for push in ledger.pushes}
         awaited = any(seat.awaited and seat.claims and n not in pushed for n, seat in ledger.seats.items())
         grace = 1.5 * self._step_seconds + 2 * self._push_seconds + self._round_seconds / LOOKS_A_ROUND
@@ -334,6 +355,11 @@ class _Shift:
             if isinstance(index, str):
                 self._enter_round(ledger, name, index, pushes, started)
                 break
+            own.change()
+            if (
+                own.ledger.last.name != ledger.last.name
+            ):  # Another job was faster, and has swept the pushes away.
+                return
             faults |= {path.name: fault for path, fault in index.items()}
             pushes = [(push, about) for push, about in pushes if push.name not in faults]
         if faults:

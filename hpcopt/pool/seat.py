@@ -45,10 +45,17 @@ class Clock:
 
 
 class OwnSeat:
-    def __init__(self, folder: PoolFolder, clock: Clock, label: str, patience: float) -> None:
+    def __init__(
+        self,
+        folder: PoolFolder,
+        clock: Clock,
+        label: str,
+        patience: float,
+        is_stuck: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.folder, self.clock, self._least_patience = folder, clock, patience
-        self.longest_turn = 0.0
-        """Between two chances to write."""
+        self._is_stuck, self.longest_turn = is_stuck, 0.0
+        """The second is the time between two chances to write."""
         self._seen: dict[Hashable, tuple[object, float]] = {}
         self.number, self._parcels, self._stuck = 0, 0, (-1, 0.0)
         folder.refresh()
@@ -134,9 +141,14 @@ class OwnSeat:
         return bool(silent)
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, however_long: bool = False) -> Iterator[None]:
         """Around work of unknown length, which must leave the ledger alone."""
-        with self.clock.repeating(self.change, self.seat.patience / 4):
+
+        def show_life() -> None:
+            if however_long or not self._is_stuck():
+                self.change()
+
+        with self.clock.repeating(show_life, self.seat.patience / 4):
             yield
 
     def new_parcel(self) -> str:

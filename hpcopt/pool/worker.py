@@ -72,8 +72,11 @@ class Worker(Protocol):
     def apply(self, parcel: Path, index: str, holds_push: bool, final: bool) -> bool:
         """Returns whether it could still be read. If not, the job's centre is of no use."""
 
-    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept:
-        """Evaluates the centre, and saves it if there is a reason or it is the best."""
+    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept | None:
+        """Evaluates the centre, and saves it if there is a reason or it is the best.
+
+        None if a signal cut the last evaluation short, which then stays due.
+        """
 
     def conclude(self, ledger: Ledger) -> None:
         """Writes the summary."""

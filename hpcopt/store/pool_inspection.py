@@ -27,7 +27,7 @@ def read_ledger(run: Path) -> Ledger | None:
     with naming_failure(f"Cannot read {run / POOL}", _REMEDY):
         if not (holds_pool(run) or folder.files.is_dir()):
             return None
-        list((run / POOL).iterdir())  # `refresh` would speak of writing.
+        list((run / POOL).iterdir())
     for _ in range(20):  # The version that was listed may be swept away before it is read.
         if folder.refresh() or not holds_run(run):
             return folder.ledger
@@ -78,6 +78,7 @@ def inspect_pool(run: Path) -> Json | None:
         "rounds": ledger.last.number if ledger.rounds else 0,
         "working": [_seat(seat) for seat in ledger.seats.values()],
         "pushes": [{"job": push.label, "batches": len(push.batches)} for push in ledger.pushes],
+        "failure": ledger.failure or None,
         "just_dropped": ledger.dropped,
         "jobs": jobs,
     }
@@ -132,6 +133,8 @@ def describe_pool(run: Path, pool: Json) -> Iterator[str]:
         yield f"Pushes that wait for a round: {len(pushes):,}, with {steps} of {names}"
     yield from map(describe_dropped, pool["just_dropped"][-_MOST_NAMED:])
     yield from _job_lines(pool["jobs"])
-    if pool["state"] != "finished" and all(seat["probably_dead"] for seat in pool["working"]):
+    if pool["failure"]:
+        yield f"A job failed: {pool['failure']}"
+    elif pool["state"] != "finished" and all(seat["probably_dead"] for seat in pool["working"]):
         flags = "" if pool["max_steps"] else " and the run's flags"
         yield f"No job seems to be at work. Go on with --pool {run}{flags}"

@@ -216,6 +216,10 @@ class Watchdog:
         if self._is_idle or (works_on and self._silent_seconds >= self._timeout):
             self._end_job()
 
+    def is_stalled(self, seconds: float) -> bool:
+        """Whether no rank has made progress for at least so long."""
+        return self._idle_ticks >= 2 and self._idle_ticks * self.tick >= seconds
+
     @property
     def _is_idle(self) -> bool:
         return self._idle_ticks * self.tick >= self._timeout

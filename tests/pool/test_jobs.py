@@ -28,6 +28,9 @@ def _job(world, values, ending, steps):
     from hpcopt.training import run
     from hpcopt.training.pool.job import PoolJob
 
+    def die(*_):
+        raise Killed
+
     train, taken = PoolJob.train, count(1)
 
     def train_until_the_end(job, *arguments):
@@ -40,6 +43,7 @@ def _job(world, values, ending, steps):
     try:
         with (
             mock.patch.object(PoolJob, "train", train_until_the_end),
+            mock.patch.object(PoolJob, "found", die if steps < 0 else PoolJob.found),
             mock.patch("hpcopt.training.pool.run.PATIENCE", 0.3),
         ):
             return run.train(Settings.of(**values), world, quiet=True)["status"]
@@ -139,6 +143,38 @@ def test_a_job_with_another_model_or_data_is_refused_by_name(train, join, tmp_pa
     assert join() == "completed"
     with pytest.raises(InputError, match="finished pool with other settings"):
         join(seed=5)
+
+
+def test_the_next_job_founds_with_a_killed_founders_flags_and_never_with_a_refused_ones(
+    train, join, tmp_path
+):
+    def bare(**values):
+        return train.cluster.run(1, _job, {"pool": str(join.pool.folder), "threads": 1} | values, None, 100)
+
+    with pytest.raises(InputError, match="No file matches"):
+        join(data=(str(tmp_path / "absent.jsonl"),))
+    with pytest.raises(InputError, match="was refused: No file matches"):
+        bare(max_steps=10)
+    assert join(ending="killed", steps=-1) == "killed"
+    assert bare(max_steps=10) == ["completed"]
+    assert_trained_alike(join.pool, train(**PLAIN))
+
+
+@pytest.mark.parametrize("name", ["tokens.h5", "checkpoints/notes.txt"])
+def test_founding_replaces_no_file(join, name):
+    (path := join.pool.folder / name).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(InputError, match="would replace"):
+        join()
+    assert path.read_text() == "mine"
+
+
+@pytest.mark.long
+def test_finding_a_loss_scale_costs_no_batch(train, join):
+    values = {"precision": "fp16", "global_batch_size": 1, "model": train.model(initializer_range=0.5)}
+    assert train(**PLAIN, **values).column("grad_norm")[0] is None
+    join(**values)
+    assert join.pool.column("grad_norm")[0] is not None and join.pool.column("batch")[0] == 1
 
 
 def test_another_version_may_only_go_on_with_a_pool_that_rests(tmp_path, monkeypatch):

@@ -82,3 +82,12 @@ def test_a_job_that_is_too_slow_to_follow_the_rounds_still_hands_in_its_work():
     history = calm_history(800, 200.0, 1.0)
     assert history.events["rejoined"] and not history.events["dropped"]
     assert min(Counter(line["job"] for line in history.lines).values()) >= 3
+
+
+def test_a_slow_merge_is_not_repeated():
+    history = History(0, 64, TERMS)
+    for _ in range(4):
+        history.add_job(Costs(1.0, 8.0, 1.0, 0.2), latency=0.001)
+    history.simulation.run()
+    pushes = len({(line["job"], line["round"]) for line in history.lines})
+    assert history.parcels["written"] == pushes + history.lines[-1]["round"]

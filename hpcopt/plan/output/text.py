@@ -10,6 +10,7 @@ from hpcopt.plan.output.figures import Figures
 from hpcopt.plan.output.tables import byte_unit, duration, in_unit, number, percent, rate, table, time_unit
 from hpcopt.plan.search.remedies import describe_remedies
 from hpcopt.plan.search.search import PLAIN_MARGIN, RESIDENT_MARGIN
+from hpcopt.pool.period import FEWEST_ROUNDS
 from hpcopt.strategy.choice import STRATEGIES
 
 _METHODS = {"full": "all weights trained", "lora": "LoRA", "qlora": "QLoRA"}
@@ -283,6 +284,9 @@ def _pool(pool: Figures) -> Iterator[str]:
     written, read = (format_bytes(round(pool[f"{way}_bytes_per_s"])) for way in ("written", "read"))
     calls = number(pool["metadata_calls_per_s"])
     yield f"  In a second the folder gets {written} of writes, {read} of reads and {calls} metadata calls"
+    yield f"  Beside the checkpoints it holds up to {format_bytes(pool['folder_bytes'])}"
+    if pool["rounds"] and pool["rounds"] < FEWEST_ROUNDS:
+        yield f"  The run has only {counted(pool['rounds'], 'round')}, which harms its loss; use fewer jobs"
 
 
 def _rates(plan: Figures) -> Iterator[str]:

@@ -1,12 +1,14 @@
 """A pool's checkpoints. All have the first job's settings, and are written in the job's own folder and then moved."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from hpcopt.config.settings import Settings
-from hpcopt.errors import DivergenceError
+from hpcopt.engine.engine import Engine
+from hpcopt.errors import DivergenceError, InputError
 from hpcopt.pool.folder import POOL
 from hpcopt.pool.ledger import Json, Ledger, Round, Saved
 from hpcopt.pool.lines import by_job
@@ -15,6 +17,7 @@ from hpcopt.store import snapshot
 from hpcopt.store.checkpoint import RunState, checkpoint_path
 from hpcopt.store.plan_file import write_plan
 from hpcopt.store.run_folder import CHECKPOINTS, METRICS, PLAN, SUMMARY, link_best
+from hpcopt.system import signals
 from hpcopt.system.console import format_loss
 from hpcopt.system.privacy import closed_bits, restrict
 from hpcopt.system.publish import publish, reporting_failure
@@ -22,8 +25,9 @@ from hpcopt.training.ending import Ending, check_not_ruined
 from hpcopt.training.log.by_source import BySource
 from hpcopt.training.log.metrics import Totals, finite_or_none, objective_metrics
 from hpcopt.training.log.summary import summarise
+from hpcopt.training.loop import MOST_SKIPS_IN_A_ROW
 from hpcopt.training.saving.best import Evaluations, check_held_out, warn_if_idle
-from hpcopt.training.saving.probe import COLLAPSED, Probe
+from hpcopt.training.saving.probe import COLLAPSED, NOT_FINITE, Probe
 from hpcopt.training.saving.pruning import Unasked
 from hpcopt.training.saving.saver import EVALUATIONS, closed_by_weights, run_state
 from hpcopt.training.setup.session import Session
@@ -43,6 +47,13 @@ def _kept(settings: Settings, saved: Sequence[Saved], best: int | None, final: b
     return [each for each in saved if each.step in steps or each.step == best or each in needed]
 
 
+@contextmanager
+def interruptible(engine: Engine) -> Iterator[None]:
+    engine.interrupt.requested = lambda: bool(signals.received())
+    yield
+    engine.interrupt.requested = lambda: False
+
+
 class Checkpoints:
     """Every method is collective."""
 
@@ -56,10 +67,13 @@ class Checkpoints:
             self._closed = closed_by_weights(session) | closed_bits(session.corpus.paths, session.path)
 
     def _evaluate(self) -> Json:
+        """Empty if it was interrupted."""
         if not self.has_held_out:
             return {}
         outcome = self._sources.evaluate(self._session.beating)
         self._session.engine.raise_read_error()
+        if outcome.interrupted:
+            return {}
         metrics = objective_metrics(self._session.engine.objective, [outcome], "eval_")
         figures = {"eval_loss": outcome.loss, **self._sources.losses, **metrics}
         return self._world.bcast({name: finite_or_none(value) for name, value in figures.items()})
@@ -101,13 +115,22 @@ class Checkpoints:
 
         def made() -> list[str]:
             with reporting_failure(session.path):
-                return sorted(path.name for path in session.path.iterdir() if not path.name.startswith("."))
+                names = sorted(path.name for path in session.path.iterdir() if not path.name.startswith("."))
+            if taken := [name for name in names if os.path.lexists(self._run / name)]:
+                raise InputError(
+                    f"The pool would replace {self._run / taken[0]}.",
+                    "Move that away, or use another folder.",
+                )
+            return names
 
         return Founding(settings.max_steps or 0, asdict(totals), self._world.once(made))
 
     def _check(self, at: Round, figures: Json, final: bool) -> float:
         """Returns the centre's excess loss."""
-        excess = self._probe.excess_loss() or 0.0
+        for _ in range(MOST_SKIPS_IN_A_ROW[self._settings.precision]):
+            if (excess := self._probe.excess_loss() or 0.0) != NOT_FINITE:
+                break
+            self._probe.move_on()
         try:
             if excess >= COLLAPSED:
                 raise DivergenceError(f"The pool has diverged by step {at.step:,}.")
@@ -120,9 +143,12 @@ class Checkpoints:
             raise error from None
         return excess
 
-    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept:
+    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept | None:
         session, settings = self._session, self._settings
-        figures, evaluations = self._evaluate() if evaluates else {}, Evaluations(ledger.evaluations)
+        with interruptible(session.engine):
+            figures, evaluations = self._evaluate() if evaluates else {}, Evaluations(ledger.evaluations)
+        if evaluates and self.has_held_out and not figures and at.step == ledger.length:
+            return None
         if figures:
             evaluations.add(at.step, figures["eval_loss"])
             session.display.say(

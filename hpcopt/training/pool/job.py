@@ -15,6 +15,7 @@ from hpcopt.errors import DivergenceError, InputError
 from hpcopt.optim.schedule import learning_rate
 from hpcopt.pool.ledger import Json, Ledger, Round
 from hpcopt.pool.participant import CheckpointFault
+from hpcopt.pool.seat import PATIENCE
 from hpcopt.pool.worker import Fault, Founding, Kept, Terms
 from hpcopt.store.checkpoint import checkpoint_path
 from hpcopt.strategy.pooled import Pooled
@@ -25,7 +26,7 @@ from hpcopt.training.batches import CorpusBatches
 from hpcopt.training.log.by_source import BySource
 from hpcopt.training.log.metrics import Totals, finite_or_none, objective_metrics
 from hpcopt.training.loop import MOST_SKIPS_IN_A_ROW
-from hpcopt.training.pool.checkpoints import ROUND, Checkpoints
+from hpcopt.training.pool.checkpoints import ROUND, Checkpoints, interruptible
 from hpcopt.training.pool.exchange import Exchange
 from hpcopt.training.saving.deadline import Deadline
 from hpcopt.training.setup.session import Session, open_session
@@ -74,6 +75,11 @@ class PoolJob:
             if error.shared and error.cause.startswith((f"{path} is damaged", f"Cannot read {path}")):
                 with self._world.agreed():
                     raise CheckpointFault(error.cause, error.remedy) from None
+            if error.shared and "--branch" in error.remedy:
+                with self._world.agreed():
+                    raise InputError(
+                        error.cause, "Give the job the pool's settings and data, or name another --pool."
+                    ) from None
             raise
         self._loaded, settings = LoadedJob(session, self._run), session.job.settings
         assert session.resumed
@@ -143,8 +149,14 @@ class PoolJob:
     def apply(self, parcel: Path, index: str, holds_push: bool, final: bool) -> bool:
         return self._job.exchange.apply(parcel, index, holds_push, final)
 
-    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept:
-        return self._job.checkpoints.keep(ledger, at, evaluates, reason)
+    def keep(self, ledger: Ledger, at: Round, evaluates: bool, reason: str | None) -> Kept | None:
+        started, kept = time.monotonic(), self._job.checkpoints.keep(ledger, at, evaluates, reason)
+        self._deadline.sync_point = time.monotonic() - started + ledger.merge_seconds
+        return kept
+
+    def is_stuck(self) -> bool:
+        """Not collective."""
+        return self._watchdog.is_stalled(max([PATIENCE, *self._deadline.steps.copy()]))
 
     def conclude(self, ledger: Ledger) -> None:
         self._job.checkpoints.conclude(ledger)
@@ -163,14 +175,14 @@ class LoadedJob:
         engine, settings, started = self._engine, self.session.job.settings, time.perf_counter()
         read, mine = self._batches.batch(batch, engine.part.position.replica)
         rate = learning_rate(settings, position, settings.max_steps or 0)
-        engine.interrupt.requested = lambda: bool(signals.received())
-        outcome = engine.step(self.session.beating(read), mine, batch, rate)
-        engine.interrupt.requested = lambda: False
-        self._sources.end_step(done=not outcome.interrupted)
+        with interruptible(engine):
+            outcome = engine.step(self.session.beating(read), mine, batch, rate)
+        # Each job must find its own loss scale, which should cost no batch.
+        is_trial = settings.precision == "fp16" and not (outcome.finite or self._tokens)
+        self._sources.end_step(done=not (outcome.interrupted or is_trial))
         if outcome.interrupted:
             engine.raise_read_error()
             return None
-        self._tokens += outcome.tokens
         self._skips_in_a_row = 0 if outcome.finite else self._skips_in_a_row + 1
         if self._skips_in_a_row >= MOST_SKIPS_IN_A_ROW[settings.precision]:
             with engine.ranks.world.agreed():
@@ -179,6 +191,9 @@ class LoadedJob:
                     "If other jobs go on, check this one's nodes. Otherwise start a new pool with a lower "
                     "--learning-rate.",
                 )
+        if is_trial:
+            return None
+        self._tokens += outcome.tokens
         step = {
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,

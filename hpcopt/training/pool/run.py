@@ -97,7 +97,7 @@ class _News:
 
     def show(self, lines: list[Json]) -> None:
         if not self._begun:
-            self._begun = lines[0]["step"]
+            self._begun = lines[-1]["step"] + 1  # This job has not seen how long the first round took.
             self._stack.enter_context(self._display.training(self._begun - 1, self._folder.ledger.length))
         for line in lines:
             for dropped in line.get("dropped", ()):
@@ -111,7 +111,9 @@ class _News:
                 self._display.step(line)
 
 
-def _lead(settings: Settings, folder: PoolFolder, worker: Worker, display: Display) -> None:
+def _lead(
+    settings: Settings, folder: PoolFolder, worker: Worker, display: Display, is_stuck: Callable[[], bool]
+) -> None:
     with naming_failure(f"Cannot write to --pool {folder.run}", "Name a folder that you may write to."):
         if holds_run(folder.run) and not (folder.run / POOL).is_dir():
             raise InputError(
@@ -120,7 +122,9 @@ def _lead(settings: Settings, folder: PoolFolder, worker: Worker, display: Displ
         folder.files.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         patience, news = min(PATIENCE, settings.hang_seconds or PATIENCE), _News(folder, display, stack)
-        Participant(folder, worker, _label(), patience, _asked(settings), display.say, news.show).run()
+        Participant(
+            folder, worker, _label(), patience, _asked(settings), display.say, news.show, is_stuck=is_stuck
+        ).run()
 
 
 def _check_repeats(settings: Settings, run: Path) -> None:
@@ -138,7 +142,14 @@ def _outcome(run: Path, ledger: Ledger, display: Display, seconds: float) -> Jso
     for line in describe_jobs(summary.get("strategy", {}).get("jobs", {})):
         display.say(line)
     totals, loss = ledger.last.totals, (ledger.last.figures or {}).get("eval_loss")
-    held_out = "" if loss is None else f", held-out loss {format_loss(loss)}"
+    before = (
+        "" if totals.get("initial_eval_loss") is None else f"{format_loss(totals['initial_eval_loss'])} -> "
+    )
+    held_out = "" if loss is None else f", held-out loss {before}{format_loss(loss)}"
+    if totals["skipped"]:
+        display.warn(
+            f"{totals['skipped']:,} of the steps were skipped, since their loss or gradient was not finite."
+        )
     display.say(
         f"Finished at step {step:,} after {format_seconds(seconds)} of this job, "
         f"{totals['tokens'] / totals['seconds']:,.0f} tokens/s in the pool: "
@@ -167,7 +178,7 @@ def train_in_pool(settings: Settings, world: Group, display: Display, started: f
             _serve(job, world)
         else:
             try:
-                _lead(settings, folder, cast(Worker, _AllRanks(job, world)), display)
+                _lead(settings, folder, cast(Worker, _AllRanks(job, world)), display, job.is_stuck)
             except HpcoptError as error:
                 failure = error
             except _Alone as alone:
