@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 from hpcopt.backend.cpu import target
 from hpcopt.backend.cpu.arguments import PARAMETERS
 from hpcopt.backend.cpu.cache import cached
+from hpcopt.backend.ops import recurrent
 from hpcopt.layout import codec
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -40,7 +41,7 @@ def cache_key() -> str:
     digest.update(f"{target.TRIPLE} {target.CPU} {target.FEATURE_LIST}".encode())
     here = Path(__file__).parent
     shaping = [here / f"{name}.py" for name in ("arguments", "library", "scratch", "target")]
-    shaping.append(Path(codec.__file__))
+    shaping += [Path(codec.__file__), Path(recurrent.__file__)]
     for source in (*shaping, *sorted(here.glob("kernels/*.py"))):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]

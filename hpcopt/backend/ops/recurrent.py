@@ -67,7 +67,7 @@ class RecurrentOperations(Protocol):
     def fill_chunks_backward(self, inputs: DeltaInputs, d_chunks: Chunks, d_rates: Array) -> None:
         """Writes the gradients over `mixed` and `gates`, and each chunk's of `rates` in a row of fp32 `d_rates`.
 
-        The factors of `d_chunks` are those of `solve_chunks_backward`.
+        The factors of `d_chunks` are those of `solve_chunks_backward`. Its queries and keys get their whole gradients.
         """
 
     def solve_chunks(self, factors: Array, scores: Array, gram: Array, inverse: Array) -> None:

@@ -31,13 +31,13 @@ class RecurrentOps(ArrayOps):
         self, d_out: Array, x: Array, weight: Array, positions: Array, d_weight: Array | None
     ) -> None:
         taps, d_x = self._taps(x, weight.shape[1], positions), self.xp.zeros_like(wide(d_out))
-        store(
-            d_out,
-            wide(d_out) * self._silu_slope(sum(seen * wide(weight)[:, n] for n, seen in enumerate(taps))),
+        d_total = wide(d_out) * self._silu_slope(
+            sum(seen * wide(weight)[:, n] for n, seen in enumerate(taps))
         )
+        store(d_out, d_total)
         for n, seen in enumerate(taps):
             if d_weight is not None:
-                add_to(d_weight[:, n], (wide(d_out) * seen).sum(axis=0))
+                add_to(d_weight[:, n], (d_total * seen).sum(axis=0))
             if (back := len(taps) - 1 - n) < len(x):
                 passed = self.xp.where((positions >= back)[:, None], wide(d_out) * wide(weight)[:, n], 0)
                 d_x[: len(x) - back] += passed[back:]
@@ -114,7 +114,9 @@ class RecurrentOps(ArrayOps):
         in_a, in_e = a * dots(q, d.reading) + beta * erased, e * dots(k, d.writing)
         d_log = d_log + xp.where(later, in_a.swapaxes(1, 2), in_e.swapaxes(1, 2)).sum(axis=2, keepdims=True)
         d_beta = d_beta + erased + dots(v, d.values)
-        stacks = (d.queries + a * d.reading) * dim**-0.5, d.keys + beta * a * d.erasing + e * d.writing
+        add_to(d.queries, a * d.reading)
+        add_to(d.keys, beta * a * d.erasing + e * d.writing)
+        stacks = d.queries * dim**-0.5, d.keys
         d_unit = xp.concatenate([self._by_token(x, tokens, heads)[:, None] for x in stacks], axis=1)
         d_raw = scale * (d_unit - unit * (unit * d_unit).sum(axis=3, keepdims=True))
         d_raw = d_raw.reshape(tokens, 2 * inputs.key_heads, heads // inputs.key_heads, dim).sum(axis=2)
