@@ -18,6 +18,7 @@ from hpcopt.backend.workload import Workload
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi_transport import STAGING_SLOTS, MpiTransport
 from hpcopt.comm.route import GpuLink, Route, choose_route
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
 from hpcopt.layout.buffers import FP32, FP64, DType
@@ -107,7 +108,7 @@ def make_member(spec: FlatSpec, settings: Settings, caller: Group, local_flats: 
         replica=replica,
         peers=peers,
         transport=transport,
-        group=group,
+        group=SumGroups(group),
         state=Trained(flats[WEIGHTS], None, gradients, moments),
         all_buckets=buckets,
         all_owned=buckets,
@@ -125,7 +126,7 @@ def strategy_state(settings: Settings) -> list[StateSpec]:
 def with_strategy_memory(member: Member, settings: Settings) -> Member:
     """Adds the flats and buffers that the strategy declares."""
     backend, dtype = member.backend, member.arrays[WEIGHTS].dtype
-    largest = Gapless(shares(member.all_buckets, member.group.size, 0)).size
+    largest = Gapless(shares(member.all_buckets, member.group.dense.size, 0)).size
     arrays, flats = dict(member.arrays), dict(member.flats)
     for name in (state.name for state in strategy_state(settings) if state.place != "mpi"):
         arrays[name] = allocate(backend, (largest,), dtype)

@@ -20,6 +20,7 @@ from hpcopt.backend.flat import Flat, PartialFlat, ResidentFlat
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.comm.mpi import mpi
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.optim.gradient_sum import GradientSum
@@ -89,18 +90,20 @@ class Replica:
         self.weights = member.arrays[WEIGHTS]
         if caller.rank == 0:
             fill(self.weights)
-        for transport in (member.transport, member.group):
+        for transport in (member.transport, member.group.dense):
             transport.all_reduce(self.weights)
         self.strategy = strategy_of(settings)(member)
-        self.summing = member.transport if self.strategy.lockstep else member.group
-        self._sum = GradientSum(member.state, member.all_buckets, self.summing if self.sums else None)
+        self.summing = member.transport if self.strategy.lockstep else member.group.dense
+        self._sum = GradientSum(
+            member.state, member.all_buckets, SumGroups(self.summing) if self.sums else None
+        )
         self.strategy.start(0, fresh_centre=True)
         self.steps, self.closed = 0, False
 
     @property
     def sums(self) -> bool:
         """Whether gradients are summed with other ranks'."""
-        return self.strategy.lockstep or self.member.group.size > 1
+        return self.strategy.lockstep or self.member.group.dense.size > 1
 
     def warn(self) -> None:
         """For the public constructor to call."""
@@ -211,7 +214,7 @@ class Replica:
             self.closed = True
             self.strategy.close()
             member = self.member
-            for transport in (member.transport, member.group):
+            for transport in (member.transport, member.group.dense):
                 transport.close()
             for group in (member.replica, member.peers, member.world):
                 group.free()

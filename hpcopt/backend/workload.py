@@ -19,6 +19,7 @@ class Workload:
     seq_len: int
     """The longest example."""
     hidden: int
+    """The widest row that has a norm."""
     heads: Heads
     threads: int = 1
     deterministic: bool = False

@@ -17,6 +17,7 @@ from hpcopt.store.end_of_turn import runs_on_in_peft
 from hpcopt.store.hf import sentencepiece
 from hpcopt.store.hf.export import SHARD_BYTES, Exported, export
 from hpcopt.store.hf.peft_adapter import OWN_BASE
+from hpcopt.store.hf.quantised import CONFIG_KEY
 from hpcopt.store.trained_model import TrainedModel, open_model
 from hpcopt.system.console import progress_bar
 
@@ -84,6 +85,10 @@ def _describe(model: TrainedModel, result: Exported, target: str) -> Iterator[st
         f"Wrote {'a PEFT adapter' if result.adapter else 'a whole model'} to {target}: "
         f"{format_bytes(result.nbytes)} of {types} weights in {counted(result.files, 'file')}"
     )
+    if result.copied:
+        yield f"  {counted(result.copied, 'tensor')} of parts that hpcopt does not train came from the original"
+    if model.config.get(CONFIG_KEY) and not result.adapter:
+        yield f"  it is not quantised, and its config.json has no {CONFIG_KEY}"
     if result.closed:
         yield f"  it is as private as its source; `chmod go+rx {shlex.quote(target)}` opens it to other users"
     if result.rounded:
@@ -96,6 +101,8 @@ def _describe(model: TrainedModel, result: Exported, target: str) -> Iterator[st
         yield "  it was trained on the base in NF4, and gives other answers on the base as it is stored"
     if result.adapter and model.settings.token_rows:
         yield f"  it holds the rows of {counted(len(model.settings.token_rows), 'token')}, as trainable_token_indices"
+    if result.adapter and model.has_two_classes:
+        yield "  it has each tensor twice, for the text and the multimodal class; PEFT warns of the half it skips"
     if result.adapter and runs_on_in_peft(model):
         yield "  PEFT stops only on the base's end token, which this run did not train; use --merge for chats"
     if sentencepiece.is_missing(model.files):

@@ -29,6 +29,7 @@ from hpcopt.plan.output.text import describe_plan
 from hpcopt.plan.search.answer import answer, compare_methods, run_totals
 from hpcopt.plan.search.request import PlanRequest
 from hpcopt.store.bench_file import read_benchmark
+from hpcopt.store.hf.quantised import CONFIG_KEY
 from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
@@ -114,6 +115,8 @@ def _lacking(source: ModelSource, settings: Settings) -> Iterator[str]:
         yield f"{source.name} is only a config, without weights. To run it, give {weights}."
     if multimodal.MARK in source.config:
         yield f"{source.name} is multimodal: {multimodal.NOTE}."
+    if source.config.get(CONFIG_KEY) and not settings.from_scratch:
+        yield f"{source.name} is stored quantised; the plan is for its weights once they are widened."
     if not settings.data:
         yield "The command names no data; add --data."
 

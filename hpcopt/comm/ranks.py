@@ -1,6 +1,6 @@
 """The groups that a rank belongs to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpcopt.comm.group import Group
 from hpcopt.errors import InputError
@@ -33,6 +33,10 @@ class Ranks:
     """Those of `dp` that have the same place in their sync groups."""
     matrices: Group
     """The ranks of this stage that sum one gradient, over all shards."""
+    ep: Group
+    """The ranks that split this shard's experts, and trade tokens."""
+    experts: Group
+    """Those that hold the same experts, and sum one gradient of them."""
 
     @classmethod
     def arrange(
@@ -72,6 +76,10 @@ class Ranks:
             group=world.split(shard * grid.dp_cp_size + group),
             peers=world.split(shard * group_ranks + place),
             matrices=world.split(holder // grad_sync_size * grid.pp + at.stage),
+            ep=world.split(grid.rank(replace(at, replica=at.replica - at.replica % grid.ep))),
+            experts=world.split(
+                (shard * grid.dp_cp_size + holder // grad_sync_size) * grid.ep + at.replica % grid.ep
+            ),
         )
 
     @property

@@ -208,6 +208,9 @@ def with_checkpoint(
             names.remove("offload_dir")
     resumed = settings.layered(Origin.CHECKPOINT, saved.values(names), saved.given)
     resumed = _with_groups_that_fit(resumed, settings.given, ranks).knowing(token_ids=saved.token_rows)
+    if ranks and resumed.ep > 1 and "ep" not in settings.given and resumed.sync_group != "node":
+        replicas = max(1, ranks // (resumed.tp * resumed.cp * resumed.pp))
+        resumed = resumed.restating(ep=math.gcd(resumed.ep, resumed.grad_sync_size(replicas)))
     if (
         ranks != saved_replicas * resumed.tp * resumed.cp * resumed.pp
         or resumed.sync_group != saved.sync_group

@@ -15,10 +15,10 @@ from hpcopt.layout.spans import chunk_elements
 from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.layout.stripes import declare_saving
 from hpcopt.layout.tensors import ROLES, Tuning
-from hpcopt.model.buffers import attended_by, declare_model, stack_needs
+from hpcopt.model.buffers import attended_by, carried_width, declare_model, passed_values, stack_needs
 from hpcopt.model.layers.head import logit_rows
 from hpcopt.model.micro_batch import declare_batches
-from hpcopt.model.stream import most_rows, tile_rows
+from hpcopt.model.moe.rounds import round_rows
 from hpcopt.optim.choice import optimizer_of
 from hpcopt.optim.matrices import declare_matrices
 from hpcopt.strategy.choice import strategy_of
@@ -112,11 +112,12 @@ def _declare_update(part: RankSpec) -> list[Buffer]:
 
 def _declare_communication(part: RankSpec, backward: bool) -> list[Buffer]:
     job, grid, settings = part.job, part.job.grid, part.job.settings
-    stream = job.micro_tokens * job.spec.hidden
+    stream, mixture = job.micro_tokens * job.spec.hidden, job.spec.mixture
     copies = min(chunk_elements(), sum(span.size for span in part.copies["tp"])) * backward
     tied = min(chunk_elements(), sum(span.size for span in part.copies["ends"])) * backward
     # Sums go in chunks; scatters and gathers take their array whole.
     activations = stream if settings.sequence_parallel else min(stream, chunk_elements())
+    activations = max(activations, min(job.micro_tokens * carried_width(part), chunk_elements()))
     bucket = min(chunk_elements(), max(map(part.table.size, ROLES))) if job.zero3 else part.chunk
     largest = {
         "tp": max(activations, copies, 2 * grid.tp * logit_rows(part)) * (grid.tp > 1),
@@ -125,17 +126,25 @@ def _declare_communication(part: RankSpec, backward: bool) -> list[Buffer]:
         "ends": part.chunk * bool(tied),
         "kv": min(chunk_elements(), max((span.size for span in part.copies["kv"]), default=0)) * backward,
         "cp": job.micro_tokens * attended_by(part).width * (grid.cp > 1),
-        "pipeline": most_rows(part) * job.spec.hidden * (grid.pp > 1),
+        "pipeline": passed_values(part) * (grid.pp > 1),
+        "ep": max(round_rows(part) * job.spec.hidden, grid.ep * (mixture.experts + 1))
+        if mixture and grid.ep > 1
+        else 0,
+        "experts": bucket * (1 < grid.ep < job.grad_sync_size and backward),
         "matrices": parcel_elements(own_batches(part)) if backward and shares_matrices(job) else 0,
     }
     scatters = settings.zero and settings.device != "cpu"  # Only a CUDA-aware MPI needs room for that.
     widened = {"tp": job.low_precision or settings.sequence_parallel, "dp": scatters}
-    widened |= {"ends": job.low_precision, "kv": job.low_precision, "group": scatters}
+    widened |= {"ends": job.low_precision, "kv": job.low_precision, "group": scatters, "experts": scatters}
     sizes = {"comm.copies": copies, "comm.wide": max(largest[name] * used for name, used in widened.items())}
     buffers = [Buffer(name, (size,), FP32, "communication") for name, size in sizes.items() if size]
-    for name, held in (("comm.forward", not part.table.head), ("comm.backward", not part.table.embedding)):
-        if held:
-            buffers.append(Buffer(name, (most_rows(part), job.spec.hidden), job.dtype, "communication"))
+    boxes = {"forward": not part.table.head, "backward": not part.table.embedding}
+    boxes["inbox"] = grid.pp > 1 and carried_width(part) > 0
+    buffers += [
+        Buffer(f"comm.{name}", (largest["pipeline"],), job.dtype, "communication")
+        for name in boxes
+        if boxes[name]
+    ]
     if settings.device != "cpu":
         buffers += [
             Buffer(
@@ -159,9 +168,12 @@ def _largest_bucket(part: RankSpec) -> int:
 def _declare_warm_up(part: RankSpec, largest: dict[str, int], copies: int, tied: int) -> list[Buffer]:
     """The largest message of each group that NCCL may serve. They share the memory of other scratch."""
     job, grid = part.job, part.job.grid
-    summed = max(job.micro_tokens * job.spec.hidden, copies * FP32.itemsize // job.dtype.itemsize)
+    summed = max(
+        job.micro_tokens * max(job.spec.hidden, carried_width(part)),
+        copies * FP32.itemsize // job.dtype.itemsize,
+    )
     bucket = _largest_bucket(part) if job.settings.zero else 0
-    dp, group = (size and max(size, bucket) for size in (largest["dp"], largest["group"]))
+    dp, group, experts = (largest[name] and max(largest[name], bucket) for name in ("dp", "group", "experts"))
     messages = {
         "tp": (summed * (grid.tp > 1), job.dtype),
         "pipeline": (largest["pipeline"], job.dtype),
@@ -170,6 +182,8 @@ def _declare_warm_up(part: RankSpec, largest: dict[str, int], copies: int, tied:
         "cp": (2 * grid.cp * largest["cp"], job.dtype),
         "dp": (0 if strategy_of(job.settings).over_mpi(job.settings) else dp, FP32),
         "group": (group, FP32),
+        "ep": (2 * largest["ep"], job.dtype),
+        "experts": (experts, FP32),
         "matrices": (
             largest["matrices"] and max(largest["matrices"], 2 * job.matrix_ranks),
             matrix_dtype(job),
@@ -186,18 +200,17 @@ def workload_of(part: RankSpec) -> Workload:
     job, settings = part.job, part.job.settings
     experts = {}
     if mixture := job.spec.mixture:
-        held = part.shard.experts.size
         width = min(2 * mixture.width, job.spec.hidden) if settings.method == "full" else settings.lora_rank
         experts = {
-            "experts": held,
-            "expert_rows": tile_rows(part) * min(mixture.top_k, held),
+            "experts": part.shard.experts.size,
+            "expert_rows": round_rows(part),
             "expert_width": width,
         }
     return Workload(
         dtype=job.dtype,
         tokens=job.batch_tokens,
         seq_len=settings.seq_len,
-        hidden=job.spec.hidden,
+        hidden=max(job.spec.hidden, part.table.widest_norm),
         heads=attended_by(part),
         threads=settings.threads,
         deterministic=settings.deterministic,

@@ -9,6 +9,7 @@ from hpcopt.backend.base import Backend, Pending
 from hpcopt.backend.flat import walk
 from hpcopt.backend.graphs import Graphs
 from hpcopt.comm.ranks import Ranks
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.comm.transport import ring_bytes
 from hpcopt.engine.copies import Copies
 from hpcopt.engine.memory import Memory
@@ -41,7 +42,7 @@ class Engine(Runner):
         self._sum_copies = copies(settings.zero).sum
         summing = ShardedSum if settings.zero else GradientSum
         sums = not part.job.zero3 and (kind.lockstep or self.lockstep.size > 1)
-        self.gradient_sum = summing(trained, part.buckets, self._lockstep_link if sums else None)
+        self.gradient_sum = summing(trained, part.buckets, self._sum_groups if sums else None)
         self._steps, self._graphs = 0, Graphs(backend)
         self.optimizer = self._make_optimizer()
         step_tokens = (
@@ -49,8 +50,9 @@ class Engine(Runner):
         )
         self.loss_scale = LossScale.start(settings.precision == "fp16", step_tokens)
         owned = intersect(table.trained_spans(lambda block: block.owned), part.buckets)
+        group = SumGroups(links.group) if kind.lockstep else self._sum_groups
         self.member = Member(
-            settings, backend, ranks.world, ranks.member, ranks.peers, links.dp, links.group, trained,
+            settings, backend, ranks.world, ranks.member, ranks.peers, links.dp, group, trained,
             part.buckets, owned, copies(part.job.has_shares).broadcast, self.state.flats, arrays,
             polled=backend.on_host,  # A host that feeds a GPU spends much of a step in one wait.
             gathered_on_use=part.job.zero3,
@@ -90,9 +92,9 @@ class Engine(Runner):
 
     def _whole_matrices(self, spans: list[Span]) -> WholeMatrices:
         part, gradients = self.part, self.state.trained.gradients
-        group, lockstep = (
-            between_graphs(t, self._graphs) for t in (self.transports.matrices, self._lockstep_link)
-        )
+        links = self.transports.matrices, self._sum_groups.dense, self.transports.experts
+        group, dense, experts = (between_graphs(link, self._graphs) for link in links)
+        lockstep = self._sum_groups._replace(dense=dense, experts=experts)
         buckets = self._gathered_buckets(spans)
         return WholeMatrices(
             self.backend.ops, gradients, spans, rounds_of(part), group, self.memory.arrays,
@@ -112,11 +114,11 @@ class Engine(Runner):
 
     @contextmanager
     def _routed_ahead(self, read: Reader, groups: list[Span], step: int) -> Iterator[Callable[[], None]]:
-        """Yields what must precede each backward, for the loss that balances experts."""
+        """Yields what must precede each backward, for the routers' losses."""
         balance = self._balance
         if balance:
             balance.begin()
-        if not (balance and balance.weight):
+        if not (balance and self.part.job.has_router_losses):
             yield lambda: None
             return
         # A sum over all stages would stall 1F1B for good. With one stage, the first forward counts as it is.
@@ -160,7 +162,7 @@ class Engine(Runner):
         """
         self._over_gradients("clear", self._clear_gradients)
         groups = self._groups(sequences)
-        read = cache(read) if self.part.job.router_loss_weight else read  # Then sequences pass twice.
+        read = cache(read) if self.part.job.has_router_losses else read  # Then sequences pass twice.
         with self._pace.slowed(), self._routed_ahead(read, groups, step) as before_backward:
             self._pipeline.train(
                 self._batches(read, groups, step),
@@ -191,6 +193,8 @@ class Engine(Runner):
             self.loss_scale.overflowed()
         elif outcome.targets:
             clip = clip_factor(outcome.grad_norm, self.part.job.settings.max_grad_norm)
+            if self._balance and self.part.job.steers_routers:
+                self._balance.steer(self.state.trained.master)
             with self._pace.slowed():
                 self.optimizer.step(learning_rate, clip * self.gradient_scale(outcome), self.strategy.pull)
             self.loss_scale.succeeded()
@@ -208,7 +212,7 @@ class Engine(Runner):
         if job.zero3:
             return sum(flat.sent for flat in self._windowed.values()) + self._steps * self._matrix_bytes
         each = (FP32.itemsize + job.dtype.itemsize) / 2 if job.settings.zero else FP32.itemsize
-        summed = ring_bytes(job.grid.dp_cp_size, each * self.part.table.size("trained"))
+        summed = sum(ring_bytes(self._sum_groups.of(b).size, each * b.size) for b in self.part.buckets)
         return self._steps * (summed + self._matrix_bytes)
 
     @cached_property

@@ -4,7 +4,7 @@ Every `open` is collective, so the ranks must open the same pieces in the same o
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,10 +12,11 @@ from functools import lru_cache
 from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Access, Flat, PartialFlat
 from hpcopt.backend.ops import Array
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.comm.transport import Pending, Transport, ring_bytes
 from hpcopt.layout.buffers import Buffer
 from hpcopt.layout.job import RankSpec
-from hpcopt.layout.spans import Span, share_edges, shares
+from hpcopt.layout.spans import Span, share_edges
 from hpcopt.layout.state import StateSpec
 from hpcopt.layout.zero import ZeroSplit
 
@@ -36,21 +37,21 @@ class _Piece:
     """A layer, a band of a token table, or the rest of an end of the model."""
 
     size: int
-    buckets: list[slice]
+    buckets: list[tuple[slice, Transport]]
     kept: Span | None
     """Where this rank's shares of it lie in its own memory, if it has any."""
     shares: list[tuple[slice, slice]]
     """The place of each within the piece, and within `kept`."""
 
     @classmethod
-    def of(cls, span: Span, split: ZeroSplit, rank: int, own: PartialFlat) -> "_Piece":
+    def of(cls, span: Span, split: ZeroSplit, groups: SumGroups, own: PartialFlat) -> "_Piece":
         buckets = split.buckets[slice(*(bisect_left(split.buckets, (edge,)) for edge in span))]
-        places = {held: own.locate(held) for held in shares(buckets, split.ranks, rank)}
+        places = {held: own.locate(held) for held in groups.shares(buckets)}
         kept = Span(min(places.values()).start, max(places.values()).stop) if places else None
         start = kept.start if kept else 0
         return cls(
             span.size,
-            [bucket.shifted(-span.start).slice for bucket in buckets],
+            [(bucket.shifted(-span.start).slice, groups.of(bucket)) for bucket in buckets],
             kept,
             [(held.shifted(-span.start).slice, at.shifted(-start).slice) for held, at in places.items()],
         )
@@ -71,11 +72,15 @@ class _Window:
 class _Windowed:
     def __init__(
         self, name: str, split: ZeroSplit, own: PartialFlat, arrays: Mapping[str, Array], backend: Backend,
-        group: Transport,
+        groups: SumGroups,
     ) -> None:  # fmt: skip
-        self._own, self._backend, self._group = own.packed, backend, group
+        self._own, self._backend, self._groups = (
+            own.packed,
+            backend,
+            groups._replace(expert_spans=split.experts),
+        )
         self._passing, self._staying = split.passing, split.staying
-        self._pieces = {s: _Piece.of(s, split, group.rank, own) for s in (*split.passing, *split.staying)}
+        self._pieces = {s: _Piece.of(s, split, self._groups, own) for s in (*split.passing, *split.staying)}
         self._turns, self._ends = (
             [_Window(arrays[f"{name}.{kind}"]) for kind in kinds if f"{name}.{kind}" in arrays]
             for kinds in (("even", "odd"), ("ends",))
@@ -91,15 +96,12 @@ class _Windowed:
         windows.append(window)
         return window
 
-    def _start(
-        self, collective: Callable[[Array, list[int]], Pending], piece: _Piece, window: _Window
-    ) -> None:
-        self.sent += ring_bytes(self._group.size, piece.size * window.array.itemsize) / 2
-        with self._group.together():
-            window.pending = [
-                collective(window.array[bucket], _edges(bucket.stop - bucket.start, self._group.size))
-                for bucket in piece.buckets
-            ]
+    def _start(self, collective: str, piece: _Piece, window: _Window) -> None:
+        with self._groups.together():
+            for bucket, group in piece.buckets:
+                values = window.array[bucket]
+                self.sent += ring_bytes(group.size, values.nbytes) / 2
+                window.pending.append(getattr(group, collective)(values, _edges(values.size, group.size)))
 
 
 class GatheredFlat(_Windowed):
@@ -122,7 +124,7 @@ class GatheredFlat(_Windowed):
                     for in_piece, in_kept in piece.shares:
                         self._backend.copy(kept[in_kept], window.array[in_piece])
             window.holds = span
-            self._start(self._group.start_all_gather, piece, window)
+            self._start("start_all_gather", piece, window)
         return window
 
     @contextmanager
@@ -163,7 +165,7 @@ class ScatteredFlat(_Windowed):
         self._backend.ops.fill_zero(window.array[: span.size])
         yield window.array[: span.size]
         window.holds = span
-        self._start(self._group.start_reduce_scatter, self._pieces[span], window)
+        self._start("start_reduce_scatter", self._pieces[span], window)
 
     def settle(self) -> None:
         """Afterwards nothing travels, and the shares lack nothing."""
@@ -173,7 +175,7 @@ class ScatteredFlat(_Windowed):
 
 def windowed(
     part: RankSpec, specs: Sequence[StateSpec], flats: Mapping[str, Flat], arrays: Mapping[str, Array],
-    backend: Backend, group: Transport,
+    backend: Backend, groups: SumGroups,
 ) -> dict[str, GatheredFlat | ScatteredFlat]:  # fmt: skip
     """The model's view of those flats of which this rank keeps only a share."""
     kinds: dict[str, type[GatheredFlat | ScatteredFlat]] = {
@@ -181,7 +183,7 @@ def windowed(
         "gradients": ScatteredFlat,
     }
     return {
-        spec.name: kinds[spec.category](spec.name, part.split(spec.role), own, arrays, backend, group)
+        spec.name: kinds[spec.category](spec.name, part.split(spec.role), own, arrays, backend, groups)
         for spec in specs
         if spec.by_layers and isinstance(own := flats.get(spec.name), PartialFlat)
     }

@@ -21,9 +21,9 @@ class Verdict(NamedTuple):
 class Interrupt:
     """The first stage decides, and each stage tells the next. A collective would stall the pipeline."""
 
-    def __init__(self, ranks: Ranks, holders: Group) -> None:
+    def __init__(self, ranks: Ranks, *holders: Group) -> None:
         """`holders` have this same shard, and cannot run a micro-batch without each other."""
-        self._tp, self._holders, self._pipeline = ranks.tp, holders, ranks.pipeline
+        self._together, self._pipeline = (ranks.tp, *holders), ranks.pipeline
         self._mailbox = Mailbox(ranks.pipeline, _TAG)
         self.requested: Callable[[], bool] = lambda: False
         """Asked on every rank between two micro-batches."""
@@ -43,7 +43,9 @@ class Interrupt:
         return Verdict(stops, stands_in, tokens)
 
     def _any(self, wanted: bool) -> bool:
-        return bool(self._holders.max(self._tp.max([wanted]))[0])
+        for group in self._together:
+            wanted = bool(group.max([wanted])[0])
+        return wanted
 
     def close(self) -> None:
         self._mailbox.flush()

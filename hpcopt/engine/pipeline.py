@@ -9,6 +9,7 @@ from hpcopt.comm.transport import Transport
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.objectives.base import Objective
 from hpcopt.model.stage import Finished, Stage
+from hpcopt.model.weights import carve
 
 
 class _Link:
@@ -17,8 +18,15 @@ class _Link:
     In the steady state two neighbours send to each other at once, and only as a pair can those not deadlock.
     """
 
-    def __init__(self, ops: Ops, transport: Transport, peer: int, outbox: Array) -> None:
-        self._ops, self._transport, self._peer, self._outbox = ops, transport, peer, outbox
+    def __init__(self, ops: Ops, transport: Transport, peer: int, outbox: Array, inbox: Array) -> None:
+        """What is carried beside the stream travels with it in one message, by way of `inbox`."""
+        self._ops, self._transport, self._peer, self._outbox, self._inbox = (
+            ops,
+            transport,
+            peer,
+            outbox,
+            inbox,
+        )
         self._posted: Array | None = None
         self._pending = DONE
 
@@ -26,10 +34,12 @@ class _Link:
         self._pending.wait()
         self._pending = DONE
 
-    def post(self, x: Array, delta: Array | None = None) -> None:
+    def post(self, x: Array, delta: Array | None, carried: Array | None) -> None:
         self.wait()
-        self._posted = self._outbox[: len(x)]
-        self._ops.combine(self._posted, 1.0, x, 1.0, delta)
+        self._posted = self._outbox[: x.size + (0 if carried is None else carried.size)]
+        self._ops.combine(carve(self._posted, *x.shape), 1.0, x, 1.0, delta)
+        if carried is not None:
+            self._ops.combine(self._posted[x.size :], 1.0, carried)
 
     def flush(self, receive: Array | None = None) -> None:
         if self._posted is None and receive is None:
@@ -37,8 +47,13 @@ class _Link:
         self.wait()
         self._pending = self._transport.exchange(self._peer, self._posted, receive)
         self._posted = None
-        if receive is not None:
-            self.wait()
+
+    def receive(self, x: Array, carried: Array | None) -> None:
+        self.flush(x if carried is None else self._inbox[: x.size + carried.size])
+        self.wait()
+        if carried is not None:
+            self._ops.combine(x, 1.0, carve(self._inbox, *x.shape))
+            self._ops.combine(carried, 1.0, carve(self._inbox, carried.size, after=x.size))
 
 
 class Pipeline:
@@ -54,27 +69,29 @@ class Pipeline:
         self._stage, self._objective, self._slots = stage, objective, slots
         rank, last = transport.rank, transport.size - 1
         self._lead = last - rank
-        self._previous = _Link(ops, transport, rank - 1, arrays["comm.backward"]) if rank > 0 else None
-        self._next = _Link(ops, transport, rank + 1, arrays["comm.forward"]) if rank < last else None
+        inbox = arrays.get("comm.inbox")
+        self._previous = _Link(ops, transport, rank - 1, arrays["comm.backward"], inbox) if rank > 0 else None
+        self._next = _Link(ops, transport, rank + 1, arrays["comm.forward"], inbox) if rank < last else None
 
     def _forward(self, batch: MicroBatch, slot: int, loss: Array | None, scale: float | None) -> None:
+        carried = self._stage.carried.all_values(batch)
         if self._previous:
-            self._previous.flush(receive=self._stage.stream.own(batch))
+            self._previous.receive(self._stage.stream.own(batch), carried)
         else:
             self._stage.embed(batch)
         output = self._stage.forward(batch, slot)
         if self._next:
-            self._next.post(*output)
+            self._next.post(*output, carried)
         elif loss is not None:
             self._stage.loss(self._objective, batch, output, loss, scale)
 
     def _backward(self, batch: MicroBatch, slot: int, finished: Finished | None) -> None:
-        gradient = self._stage.stream.own_gradient(batch)
+        gradient, carried = self._stage.stream.own_gradient(batch), self._stage.carried.all_gradients(batch)
         if self._next:
-            self._next.flush(receive=gradient)
+            self._next.receive(gradient, carried)
         self._stage.backward(batch, slot, finished)
         if self._previous:
-            self._previous.post(gradient)
+            self._previous.post(gradient, None, carried)
 
     def _drain(self) -> None:
         for link in (self._previous, self._next):

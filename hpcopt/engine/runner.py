@@ -11,6 +11,7 @@ import numpy as np
 from hpcopt.backend.base import Backend, Pending
 from hpcopt.backend.ops import Array
 from hpcopt.comm.ranks import Ranks
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.engine.declare import state_specs
 from hpcopt.engine.gathered import windowed
 from hpcopt.engine.interrupt import Interrupt
@@ -20,6 +21,7 @@ from hpcopt.engine.pipeline import Pipeline
 from hpcopt.engine.state import State, Values
 from hpcopt.engine.transports import connect
 from hpcopt.errors import InputError
+from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span, cut, share
@@ -78,18 +80,24 @@ class Runner:
         in_step = strategy_of(settings).lockstep
         self.lockstep = ranks.dp if in_step else ranks.group
         """The holders of this shard that sum one gradient, and among which sharded state is split."""
-        self._lockstep_link = self.transports.dp if in_step else self.transports.group
-        self.model_group = (ranks.world if in_step else ranks.member) if part.job.zero3 else ranks.replica
-        """The ranks that hold the weights once."""
+        link = self.transports.dp if in_step else self.transports.group
+        self._sum_groups = SumGroups(link, self.transports.experts, part.split().experts)
+        self._in_step = self.lockstep if part.job.zero3 else ranks.ep
+        """Those that gather weights or trade tokens together, and so run equally many micro-batches."""
         self._windowed = windowed(
-            part, state_specs(part.job), self.state.flats, arrays, backend, self._lockstep_link
+            part, state_specs(part.job), self.state.flats, arrays, backend, self._sum_groups
         )
         flats = self.state.flats | self._windowed
         by_role = {role: flats[role] for role in ROLES if role in flats}
         self.weights = Weights(
-            backend.ops, by_role, flats.get("gradients"), arrays.get("model.widened"), part.job.band_rows
+            backend.ops,
+            by_role,
+            flats.get("gradients"),
+            arrays.get("model.widened"),
+            part.job.band_rows,
+            self.state.constants,
         )
-        self.interrupt = Interrupt(ranks, self.lockstep if part.job.zero3 else ranks.cp)
+        self.interrupt = Interrupt(ranks, ranks.cp, self._in_step)
         self.read_error: InputError | None = None
         """Why this rank could not read its data. It interrupts the work, so that a run can still save."""
         self._loader = BatchLoader(part, backend, arrays)
@@ -115,6 +123,7 @@ class Runner:
             arrays,
             cp=links.cp,
             inputs=inputs,
+            ep=links.ep,
         )
 
     @cached_property
@@ -129,9 +138,9 @@ class Runner:
         )
 
     def _groups(self, sequences: Span) -> list[Span]:
-        """Of each micro-batch. Ranks that gather weights together run equally many, so some may be empty."""
+        """Of each micro-batch. Some may be empty, to keep in step."""
         groups = list(cut([sequences], self.part.job.settings.micro_batch_size))
-        count = self.lockstep.max([len(groups)])[0] if self.part.job.zero3 else len(groups)
+        count = self._in_step.max([len(groups)])[0]
         return groups + [Span(0, 0)] * (count - len(groups))
 
     def _settle(self) -> None:
@@ -171,6 +180,8 @@ class Runner:
         batch = batch if sequences else replace(batch, sequences=())
         if self.part.job.zero3 and self.part.table.head:
             batch = replace(batch, most_targets=self.lockstep.max([len(batch.targets)])[0])
+        if self.part.job.settings.offload_activations:
+            batch = replace(batch, most_tokens=self.ranks.ep.max([batch.size])[0])
         self._targets += self.objective.count(batch)
         if self._counts_sequences:
             self._tokens += sum(len(sequence.tokens) for sequence in sequences)
@@ -220,6 +231,10 @@ class Runner:
             mine = share(count, self.part.job.grid.dp, self.part.position.replica)
             found[mine.slice] = np.concatenate(self.objective.scores)
         return self.ranks.world.sum(found).astype(np.float32)
+
+    def fingerprint(self, own: int) -> str:
+        """Collective. Of the frozen weights, from what `State.load_frozen` returned."""
+        return f"{sum(self._in_step.allgather(sum(self.ranks.replica.allgather(own)))) % MODULUS:016x}"
 
     def raise_read_error(self) -> None:
         """Collective."""

@@ -10,7 +10,7 @@ from hpcopt.layout.grid import Grid, check_grid
 from hpcopt.layout.job import Job
 from hpcopt.layout.spans import share
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.model.moe.expert_settings import check_expert_settings
+from hpcopt.model.moe.expert_settings import check_ep, check_expert_settings
 from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 
 
@@ -24,14 +24,15 @@ def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | 
         attention_targets=attention,
     )
     check_settings(settings)
-    grid = Grid.over(ranks, settings.tp, settings.pp, settings.cp)
+    grid = Grid.over(ranks, settings.tp, settings.pp, settings.cp, settings.ep)
     check_grid(spec, grid, settings.tp_uneven)
     check_expert_settings(settings, spec)
     settings = with_strategy_defaults(settings, grid.dp, _on_a_node(settings, grid, node_ranks or ranks))
     sequences = share(settings.global_batch_size, grid.dp, 0).size
     settings = settings.restating(micro_batch_size=min(settings.micro_batch_size, sequences))
     _check_against(settings, spec, grid)
-    return Job(spec, settings, grid)
+    check_ep(job := Job(spec, settings, grid))
+    return job
 
 
 def _on_a_node(settings: Settings, grid: Grid, node_ranks: int) -> int:

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +41,8 @@ class State:
     def __init__(self, part: RankSpec, memory: Memory, backend: Backend) -> None:
         self._part, self._backend = part, backend
         self.flats: dict[str, Flat] = {}
+        self.constants: dict[str, Values] = {}
+        """The model's buffers, which rounding would change, as they were loaded."""
         self._arrays, self._quantized = memory.arrays, list[QuantizedFlat]()
         for spec in state_specs(part.job):
             if spec.name in memory.buffers:  # Otherwise it is empty, in windows, or of no use to inference.
@@ -107,6 +110,15 @@ class State:
         for tensor, box, span in self._pieces(blocks, spans):
             yield Want(tensor, box, partial(self._put_rows, flat, span, box[0]))
 
+    def _constant_wants(self, role: Role) -> Iterator[Want]:
+        def put(values: Values, box: Box, read: Values) -> None:
+            values[box[0].slice] = read
+
+        for block in self._part.table.blocks:
+            if block.role == role and (tensor := block.tensors[0]).is_buffer:
+                self.constants[tensor.name] = np.empty(tensor.shape, FP32)
+                yield Want(tensor, tensor.box, partial(put, self.constants[tensor.name]))
+
     def _whole_tensors(self, trained: bool) -> list[Tensor]:
         blocks = self._part.job.whole_table.blocks
         return [
@@ -120,13 +132,20 @@ class State:
         readers: Readers,
         spans: Sequence[Span] | None = None,
         tensors: Sequence[Tensor] | None = None,
+        constants: bool = False,
     ) -> None:
         """Collective, as all loading is. Fills a flat that is laid out like the trained weights, or `spans` of it.
 
-        `tensors` are those that any rank wants, if not all.
+        `tensors` are those that any rank wants, if not all. With `constants`, the source has the model's weights.
         """
         wants = self._wants(flat, self._part.table.trained, spans)
+        wants = chain(wants, self._constant_wants("trained")) if constants else wants
         readers.serve(source, self._whole_tensors(True) if tensors is None else tensors, wants)
+
+    def load_constants(self, source: Source, readers: Readers) -> None:
+        """In place of those that came with the trained weights."""
+        if buffers := [tensor for tensor in self._whole_tensors(True) if tensor.is_buffer]:
+            readers.serve(source, buffers, self._constant_wants("trained"))
 
     def _kept(self, role: Role) -> list[Span]:
         """Of the weights that the model computes with."""
@@ -136,13 +155,16 @@ class State:
     def load_weights(self, source: Source, readers: Readers) -> None:
         part, master, low = self._part, self.trained.master, self.trained.low
         if not part.job.settings.zero:
-            self.load(master, source, readers)
+            self.load(master, source, readers, constants=True)
             with readers.world.agreed():
                 stale = part.buckets if low and not self._rest else []
                 for _, wide, narrow in walk(stale, (master, "read"), (low, "write")):
                     self._backend.ops.combine(narrow, 1.0, wide)
             return
-        wants = list(self._wants(low or master, part.table.trained, self._kept("trained")))
+        wants = [
+            *self._wants(low or master, part.table.trained, self._kept("trained")),
+            *self._constant_wants("trained"),
+        ]
         if low:
             wants += self._wants(master, part.table.trained, part.updated)
         readers.serve(source, self._whole_tensors(True), wants)
@@ -164,19 +186,21 @@ class State:
             want._replace(put=partial(count, want)) if counts else want
             for want, counts in self._frozen_wants()
         )
-        readers.serve(source, self._whole_tensors(False), wants)
+        readers.serve(source, self._whole_tensors(False), chain(wants, self._constant_wants("frozen")))
         return sum(sums) % MODULUS
 
     def _frozen_wants(self) -> Iterator[tuple[Want, bool]]:
         """Each with whether this rank counts it for the checksum."""
         frozen, nf4 = self._kept("frozen"), self._kept("nf4")
+        job = self._part.job
+        counts_all = job.zero3 or self._part.position.replica % job.grid.ep == 0
         for block in self._part.table.blocks:
+            counts = block.owned and (counts_all or block.rule == "expert")
             if block.role == "nf4":
-                yield from self._nf4_wants(block, intersect([block.span], nf4))
+                wants = self._nf4_wants(block, intersect([block.span], nf4))
+                yield from ((want, counts and has_first) for want, has_first in wants)
             elif block.role == "frozen":
-                yield from (
-                    (want, block.owned) for want in self._wants(self.flats["frozen"], [block], frozen)
-                )
+                yield from ((want, counts) for want in self._wants(self.flats["frozen"], [block], frozen))
 
     def _nf4_wants(self, block: FusedParam, kept: Sequence[Span]) -> Iterator[tuple[Want, bool]]:
         """Whole rows, since a row has one scale. Of the ranks that keep some bytes, one has the first code."""
@@ -186,7 +210,7 @@ class State:
             put = partial(self._put_nf4, block, shift, columns, kept)
             for rows in cut([held], max(1, piece_elements() // tensor.shape[1])):
                 if intersect(places := _nf4_places(block, rows.shifted(shift)), kept):
-                    counts = block.owned and any(span.start <= places[-1].start < span.stop for span in kept)
+                    counts = any(span.start <= places[-1].start < span.stop for span in kept)
                     yield Want(tensor, (rows, Span(0, tensor.shape[1])), put), counts
 
     def _put_nf4(

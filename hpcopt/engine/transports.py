@@ -33,23 +33,17 @@ class Transports:
     group: Transport
     """Within a sync group."""
     matrices: Transport
+    ep: Transport
+    experts: Transport
     description: str
     carriers: dict[str, str]
     """What carries each kind of traffic that this layout has."""
 
     def close(self) -> None:
         """Collective, so not for after an error. The order is the same on all ranks."""
-        for transport in (
-            self.tp,
-            self.kv,
-            self.cp,
-            self.pipeline,
-            self.ends,
-            self.dp,
-            self.group,
-            self.matrices,
-        ):
-            transport.close()
+        for transport in vars(self).values():
+            if not isinstance(transport, str | dict):
+                transport.close()
 
 
 def route_of(backend: Any, settings: Settings, world: Group) -> Route:
@@ -63,7 +57,13 @@ def route_of(backend: Any, settings: Settings, world: Group) -> Route:
 def _carriers(ranks: Ranks, settings: Settings, route: Route) -> dict[str, str]:
     name = "NCCL" if route.kind == "nccl" else "MPI"
     strategy = strategy_of(settings)
-    groups = {"tp": ranks.tp, "cp": ranks.cp, "pipeline": ranks.pipeline, "gradients": ranks.group}
+    groups = {
+        "tp": ranks.tp,
+        "cp": ranks.cp,
+        "ep": ranks.ep,
+        "pipeline": ranks.pipeline,
+        "gradients": ranks.group,
+    }
     groups[strategy.traffic] = ranks.peers
     carriers = {traffic: name for traffic, group in groups.items() if group.size > 1}
     if strategy.over_mpi(settings) and ranks.peers.size > 1:
@@ -98,14 +98,16 @@ def _warm_up(transport: Transport, x: Array, traffic: str, settings: Settings) -
         for peer in (peer for peer in (rank - 1, rank + 1) if 0 <= peer < size):
             for sender in sorted((rank, peer)):
                 transport.exchange(peer, *((x, None) if sender == rank else (None, x))).wait()
-    if traffic in ("cp", "matrices"):
+    if traffic in ("cp", "matrices", "ep"):
         send, receive = x[: x.size - x.size % (2 * size)].reshape(2, size, x.size // (2 * size))
         transport.all_to_all(list(send), list(receive))
-    if traffic in ("pipeline", "cp", "matrices"):
+    if traffic == "ep":
+        transport.all_gather(send.reshape(-1), share_edges(send.size, size))
+    if traffic in ("pipeline", "cp", "matrices", "ep"):
         return
     transport.all_reduce(x)
     gathers = settings.zero or optimizer_of(settings).needs_matrices
-    if {"tp": settings.sequence_parallel, "dp": gathers, "group": True}.get(traffic):
+    if {"tp": settings.sequence_parallel, "dp": gathers, "group": True, "experts": True}.get(traffic):
         even = x.size - x.size % size
         for count in (even, max(0, even - 1)):
             transport.reduce_scatter(x[:count], share_edges(count, size))
@@ -146,6 +148,8 @@ def connect(ranks: Ranks, backend: Any, settings: Settings, arrays: Mapping[str,
         dp=make("dp", ranks.peers),
         group=make("group", ranks.group),
         matrices=make("matrices", ranks.matrices),
+        ep=make("ep", ranks.ep),
+        experts=make("experts", ranks.experts),
         description=_describe(route, carriers, backend, settings),
         carriers=carriers,
     )

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from hpcopt.backend.ops.experts import MOST_GROUPS
+from hpcopt.backend.ops.recurrent import MOST_TAPS
 from hpcopt.errors import InputError
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.model.layers.embedding import Embedding
@@ -20,7 +22,10 @@ LIMITS = {
     "head_dim": 4096,
     **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 1024),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 512),
-    "linear_conv_kernel_dim": 8,
+    "linear_conv_kernel_dim": MOST_TAPS,
+    **dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "kv_lora_rank"), 2048),
+    **dict.fromkeys(("q_lora_rank", "hidden_size_per_layer_input"), 2**14),
+    "n_group": MOST_GROUPS,
     "hidden_size": 2**17,
     "intermediate_size": 2**20,
     "vocab_size": 2**24,
@@ -53,6 +58,13 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._within(key, default, False, *_NUMBERS))
+
+    def whole(self, key: str) -> int:
+        """A count, or 0 where there is none."""
+        return self.count(key) if self.values.get(key) else 0
+
+    def given(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.origin)
 
     def optional(self, key: str) -> float:
         """A number, or 0 where there is none."""
@@ -101,9 +113,17 @@ class Config:
     def model(self, embedding: Embedding, stack: Sequence[Layer], head: Head) -> ModelSpec:
         """Adds the sizes, which all families spell alike, and ties the head if the config does."""
         hidden, heads = self.count("hidden_size"), self.count("num_attention_heads")
-        kv_heads, head_dim = self.count("num_key_value_heads", heads), self.head_dim
-        if heads % kv_heads:
-            raise self.refuse(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
+        usual, head_dim = self.count("num_key_value_heads", heads), self.head_dim
+        counts = {attention.kv_heads or usual for layer in stack for attention in layer.attentions} or {usual}
+        kv_heads, most_kv_heads = min(counts), max(counts)
+        if heads % most_kv_heads:
+            raise self.refuse(
+                f"num_key_value_heads ({most_kv_heads}) must divide num_attention_heads ({heads})"
+            )
+        if len(counts) > 2 or most_kv_heads % kv_heads:
+            raise self.refuse(
+                f"its layers have {sorted(counts)} KV heads; use one number, and one multiple of it"
+            )
         if head_dim % 2:
             raise self.refuse(f"head_dim is {head_dim}, and RoPE needs an even one")
         vocab, pad = self.count("vocab_size"), self.values.get("pad_token_id")
@@ -125,6 +145,7 @@ class Config:
             stack=tuple(stack),
             short_positions=self._short_positions([a.rope for layer in stack for a in layer.attentions]),
             recurrent_heads=max(each.recurrent_heads for layer in stack for each in layer.sublayers),
+            most_kv_heads=most_kv_heads if len(counts) > 1 else 0,
         )
         if spec.parameters > MOST_PARAMETERS:
             raise self.refuse(f"it has {spec.parameters:,} parameters; use at most {MOST_PARAMETERS:,}")

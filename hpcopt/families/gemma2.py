@@ -39,13 +39,17 @@ def read(config: Config) -> ModelSpec:
     return like_gemma(config, (llama.attention(rope, w, biased) for w in config.windows_except_every(2)))
 
 
+def has_gelu(config: Config) -> bool:
+    if (activation := config.values["hidden_activation"]) not in (*_GELU, "silu"):
+        raise config.refuse(f"its hidden_activation is {activation!r}; use {_GELU[0]} or silu")
+    return activation in _GELU
+
+
 def like_gemma(config: Config, attentions: Iterable[Attention]) -> ModelSpec:
     def norm(name: str) -> Norm:
         return Norm(name, config.norm_eps, gain_offset=1.0)
 
-    if (activation := config.values["hidden_activation"]) not in (*_GELU, "silu"):
-        raise config.refuse(f"its hidden_activation is {activation!r}; use {_GELU[0]} or silu")
-    mlp = llama.mlp(gelu=activation in _GELU)
+    mlp = llama.mlp(gelu=has_gelu(config))
     second = Branch(norm("pre_feedforward_layernorm"), mlp, norm("post_feedforward_layernorm"))
     scale, cap = config.number("query_pre_attn_scalar") ** -0.5, config.optional("attn_logit_softcapping")
     scored = (replace(attention, score_scale=scale, score_cap=cap) for attention in attentions)

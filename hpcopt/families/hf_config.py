@@ -29,7 +29,6 @@ ARCHITECTURES: dict[str, str] = {name: family.ARCHITECTURE for name, family in F
 *_OTHERS, _LAST = (name.removesuffix("ForCausalLM") for name in ARCHITECTURES.values())
 _SUPPORTED = f"hpcopt trains {', '.join(_OTHERS)} and {_LAST} language models"
 _REFUSED_WHEN_SET = {
-    "quantization_config": "the weights are quantised; use the original model, with --method qlora for 4 bits",
     "use_bidirectional_attention": "attention must be causal; use a model that predicts the next token",
     "rope_interleaved": "interleaved RoPE is not supported; use weights converted for transformers",
     "use_mrope": f"multimodal RoPE is not supported, and {_SUPPORTED}",
@@ -49,6 +48,20 @@ def read_spec(values: Mapping[str, Any], origin: str) -> ModelSpec:
     return spec
 
 
+def _check_quantisation(config: Config) -> None:
+    """What passes is widened as it is read."""
+    if not (given := config.values.get("quantization_config")):
+        return
+    given = given if isinstance(given, dict) else {}
+    method, form = given.get("quant_method"), given.get("format")
+    is_plain_fp8 = form == "float-quantized" and not given.get("transform_config")
+    if method not in ("fp8", "mxfp4") and not (method == "compressed-tensors" and is_plain_fp8):
+        raise config.refuse(
+            f"its quantization_config is of {method or 'an unknown method'}{f' ({form})' if form else ''}, and only "
+            "FP8 and MXFP4 weights are read; use the original model, with --method qlora for 4 bits"
+        )
+
+
 def _family(config: Config) -> ModuleType:
     values, name = config.values, config.values.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
@@ -56,11 +69,12 @@ def _family(config: Config) -> ModuleType:
         needs = f", which needs what is not implemented: {missing}." if missing else ", and"
         raise config.refuse(f"its model_type is {name!r}{needs} {_SUPPORTED}")
     for key, reason in _REFUSED_WHEN_SET.items():
-        if values.get(key):
+        if values.get(key) not in (None, False, 0, "vision"):  # Gemma 4's images are no part of a text.
             raise config.refuse(f"it sets {key} (model_type {name!r}): {reason}")
+    _check_quantisation(config)
     family, named = FAMILIES[name], values.get("architectures") or []
     for key in COUNT_KEYS:
-        if values.get(key) and "num_experts_per_tok" not in family.DEFAULTS:
+        if values.get(key) and not family.DEFAULTS.keys() & {"num_experts_per_tok", "top_k_experts"}:
             raise config.refuse(
                 f"it sets {key}, but a {name} is no mixture of experts; correct its model_type"
             )

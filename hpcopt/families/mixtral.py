@@ -2,7 +2,7 @@
 
 from hpcopt.families.config import Config
 from hpcopt.families.llama import like_llama
-from hpcopt.families.mixture import with_experts
+from hpcopt.families.mixture import read_mixture, softmax_experts, with_experts
 from hpcopt.layout.spec import ModelSpec
 
 ARCHITECTURE = "MixtralForCausalLM"
@@ -18,4 +18,7 @@ DEFAULTS = {
 
 def read(config: Config) -> ModelSpec:
     dense = like_llama(config, [config.window()] * config.layers)
-    return with_experts(config, dense, 8, dense.intermediate, True, "block_sparse_moe", ("w1", "w3", "w2"))
+    mixture = read_mixture(config, 8, dense.intermediate, dense.layers)
+    return with_experts(
+        config, dense, softmax_experts(mixture, True, "block_sparse_moe", projections=("w1", "w3", "w2"))
+    )

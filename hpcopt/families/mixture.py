@@ -2,15 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
+from hpcopt.backend.ops import Gating
 from hpcopt.families.config import MOST_PARAMETERS, Config
 from hpcopt.layout.spec import ModelSpec, MoeSpec
 from hpcopt.model.layers.layer import Layer
-from hpcopt.model.moe.experts import TARGETS, Experts
+from hpcopt.model.moe.experts import Experts
+from hpcopt.model.moe.router import Router
+from hpcopt.model.moe.shared_expert import SharedExpert
 
-COUNT_KEYS = ("num_local_experts", "num_experts")
-"""transformers takes either for any family."""
+COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+"""transformers takes one for another."""
+_PICKS = "num_experts_per_tok"
 _MOST_EXPERTS = 4096
 
 
@@ -24,27 +28,32 @@ def _expert_count(config: Config, default: int) -> int:
     return count
 
 
-def with_experts(
-    config: Config,
-    dense: ModelSpec,
-    default_count: int,
-    width: int,
-    renormalise: bool,
-    name: str = "mlp",
-    projections: tuple[str, str, str] = TARGETS,
-    dense_layers: Collection[int] = (),
-) -> ModelSpec:
-    count, picks = _expert_count(config, default_count), config.count("num_experts_per_tok")
+def read_mixture(
+    config: Config, default_count: int, width: int, layers: int, picks_key: str = _PICKS
+) -> MoeSpec:
+    count, picks = _expert_count(config, default_count), config.count(picks_key)
     if picks > count:
-        raise config.refuse(f"its num_experts_per_tok ({picks}) is more than its {count} experts")
-    if not (sparse := set(range(dense.layers)) - set(dense_layers)):
+        raise config.refuse(f"its {picks_key} ({picks}) is more than its {count} experts")
+    return MoeSpec(count, picks, width, layers, config.optional("router_aux_loss_coef"))
+
+
+def softmax_experts(mixture: MoeSpec, renormalise: bool, name: str = "mlp", **fields: Any) -> Experts:
+    return Experts(f"{name}.experts", mixture, Router(f"{name}.gate", Gating(renormalise)), **fields)
+
+
+def shared_expert(name: str, width: int, gate: str = "") -> SharedExpert:
+    return SharedExpert((f"{name}.gate_proj", f"{name}.up_proj"), f"{name}.down_proj", width=width, gate=gate)
+
+
+def with_experts(
+    config: Config, dense: ModelSpec, experts: Experts, dense_layers: Collection[int] = ()
+) -> ModelSpec:
+    if not experts.mixture.expert_layers:
         return dense
-    weight = config.number("router_aux_loss_coef") if config.values["router_aux_loss_coef"] else 0.0
-    experts = Experts(name, projections, MoeSpec(count, picks, width, len(sparse), weight), renormalise)
     stack = (
-        replace(layer, branches=(layer.branches[0], replace(layer.branches[1], sublayer=experts)))
-        if n in sparse
-        else layer
+        layer
+        if n in dense_layers
+        else replace(layer, branches=(layer.branches[0], replace(layer.branches[1], sublayer=experts)))
         for n, layer in enumerate(cast(tuple[Layer, ...], dense.stack))
     )
     spec = replace(dense, stack=tuple(stack), mixture=experts.mixture)

@@ -2,7 +2,7 @@
 
 from hpcopt.families.config import Config
 from hpcopt.families.llama import like_llama
-from hpcopt.families.mixture import with_experts
+from hpcopt.families.mixture import read_mixture, softmax_experts, with_experts
 from hpcopt.families.olmo2 import wide_norms
 from hpcopt.layout.spec import ModelSpec
 
@@ -20,4 +20,5 @@ def read(config: Config) -> ModelSpec:
     clip = 0.0 if config.values.get("clip_qkv") is None else config.number("clip_qkv")
     biased = config.switch("attention_bias")
     dense = like_llama(config, [0] * config.layers, bias=biased, qk_norms=wide_norms(config), clip=clip)
-    return with_experts(config, dense, 64, dense.intermediate, config.switch("norm_topk_prob"))
+    mixture = read_mixture(config, 64, dense.intermediate, dense.layers)
+    return with_experts(config, dense, softmax_experts(mixture, config.switch("norm_topk_prob")))

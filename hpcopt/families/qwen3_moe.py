@@ -2,7 +2,7 @@
 
 from hpcopt.families.config import Config
 from hpcopt.families.llama import like_llama
-from hpcopt.families.mixture import with_experts
+from hpcopt.families.mixture import read_mixture, softmax_experts, with_experts
 from hpcopt.families.qwen3 import head_norms
 from hpcopt.layout.spec import ModelSpec
 
@@ -21,8 +21,9 @@ def read(config: Config) -> ModelSpec:
     window = config.window() if config.switch("use_sliding_window") else 0
     biased = config.switch("attention_bias")
     dense = like_llama(config, [window] * config.layers, bias=biased, qk_norms=head_norms(config))
-    width, renormalise = config.count("moe_intermediate_size"), config.switch("norm_topk_prob")
-    return with_experts(config, dense, 128, width, renormalise, dense_layers=_dense_layers(config))
+    without = _dense_layers(config)
+    mixture = read_mixture(config, 128, config.count("moe_intermediate_size"), dense.layers - len(without))
+    return with_experts(config, dense, softmax_experts(mixture, config.switch("norm_topk_prob")), without)
 
 
 def _dense_layers(config: Config) -> list[int]:

@@ -13,12 +13,26 @@ _KINDS = ("full_attention", "sliding_attention")
 
 def read_rope(config: Config, partial: bool = False, aliases: Mapping[str, str] | None = None) -> Rope:
     """That of every layer. `partial` is whether the family honours partial_rotary_factor."""
+    return _read(config, _table(config), partial, aliases or {})
+
+
+def rope_values(config: Config) -> Config:
+    """For the keys of its table that only one family knows."""
+    return Config(_table(config), config.origin)
+
+
+def with_default_rope(config: Config, table: Mapping[str, Any]) -> Config:
+    is_given = config.values.get("rope_scaling") or config.values.get("rope_parameters") is not None
+    return config if is_given else config.given(rope_parameters=table)
+
+
+def _table(config: Config) -> dict[str, Any]:
     table = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
         raise config.refuse("its rope_parameters must be one flat table, the same for every layer")
     # Of all the keys that may stand in both places, only this one counts more outside the table.
     outer = {_ORIGINAL: config.values[_ORIGINAL]} if config.values.get(_ORIGINAL) else {}
-    return _read(config, table | outer, partial, aliases or {})
+    return table | outer
 
 
 def read_rope_pair(config: Config, sliding_theta: float) -> tuple[Rope, Rope]:
@@ -37,6 +51,9 @@ def read_rope_pair(config: Config, sliding_theta: float) -> tuple[Rope, Rope]:
 def _read(outer: Config, table: dict[str, Any], partial: bool, aliases: Mapping[str, str]) -> Rope:
     config = Config({**outer.values, **{k: v for k, v in table.items() if v is not None}}, outer.origin)
     rope = Rope(config.number("rope_theta", 10000.0), fraction=config.number("partial_rotary_factor", 1.0))
+    kind = str(table.get("rope_type", table.get("type", "default")))
+    if kind == "proportional":
+        return rope._replace(kind=kind, factor=config.number("factor", 1.0))
     if rope.fraction != 1 and not partial:
         raise config.refuse(
             "it sets partial_rotary_factor, and this family turns whole heads; remove the key"
@@ -46,7 +63,6 @@ def _read(outer: Config, table: dict[str, Any], partial: bool, aliases: Mapping[
         raise config.refuse(
             f"its partial_rotary_factor turns {width} of {config.head_dim} features; use an even part"
         )
-    kind = str(table.get("rope_type", table.get("type", "default")))
     if (kind := aliases.get(kind, kind)) == "default":
         return rope
     if kind not in _SCALINGS:

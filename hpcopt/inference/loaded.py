@@ -15,9 +15,7 @@ from hpcopt.engine.memory import Memory
 from hpcopt.engine.readers import Readers
 from hpcopt.engine.runner import Runner
 from hpcopt.engine.sizing import make_job
-from hpcopt.engine.state import State
 from hpcopt.errors import InputError
-from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.buffers import Buffer, arrange, format_bytes
 from hpcopt.layout.job import Job, RankSpec
 from hpcopt.model.buffers import declare_model
@@ -71,11 +69,12 @@ def _allocate(job: Job, buffers: Sequence[Buffer], backend: Backend) -> Memory:
     return Memory(job, buffers, backend)
 
 
-def _fill(state: State, model: TrainedModel, ranks: Ranks) -> None:
+def _fill(runner: Runner, model: TrainedModel) -> None:
+    state, ranks = runner.state, runner.ranks
     readers = Readers(ranks.world, ranks.world)
-    state.load(state.flats["trained"], model.trained, readers)
+    state.load(state.flats["trained"], model.trained, readers, constants=True)
     frozen = state.load_frozen(model.base, readers) if model.has_adapters else 0
-    fingerprint = f"{sum(ranks.replica.allgather(frozen)) % MODULUS:016x}"
+    fingerprint = runner.fingerprint(frozen)
     with ranks.world.agreed():
         model.check_base(fingerprint)
 
@@ -102,7 +101,7 @@ def load_runner(
     node.free()
     runner = Runner(part, ranks, backend, memory, objective)
     check_free_memory(backend, part, memory, world, warn)
-    _fill(runner.state, model, ranks)
+    _fill(runner, model)
     yield runner
     runner.close()
     ranks.free()

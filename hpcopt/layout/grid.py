@@ -26,9 +26,11 @@ class Grid:
     pp: int = 1
     dp: int = 1
     cp: int = 1
+    ep: int = 1
+    """Neighbouring replicas that split the experts. It takes no ranks of its own."""
 
     @classmethod
-    def over(cls, ranks: int, tp: int, pp: int, cp: int = 1) -> "Grid":
+    def over(cls, ranks: int, tp: int, pp: int, cp: int = 1, ep: int = 1) -> "Grid":
         if ranks % (size := tp * pp * cp):
             enough = ceil_div(ranks, size) * size
             axes = {"--tp": tp, "--pp": pp} | ({"--cp": cp} if cp > 1 else {})
@@ -37,10 +39,11 @@ class Grid:
                 f"ranks, and the job has {ranks}. Start it with `mpirun -n {enough}` (plan it with --ranks "
                 f"{enough}), or change {' or '.join(axes)}."
             )
-        return cls(tp, pp, ranks // size, cp)
+        return cls(tp, pp, ranks // size, cp, ep)
 
     def __str__(self) -> str:
-        return f"tp {self.tp}{f' x cp {self.cp}' * (self.cp > 1)} x pp {self.pp} x dp {self.dp}"
+        cp, ep = f" x cp {self.cp}" if self.cp > 1 else "", f" (ep {self.ep})" if self.ep > 1 else ""
+        return f"tp {self.tp}{cp} x pp {self.pp} x dp {self.dp}{ep}"
 
     @property
     def replica_size(self) -> int:
@@ -75,14 +78,23 @@ def tp_sizes(spec: ModelSpec, uneven: bool = False) -> list[int]:
     def is_even(tp: int) -> bool:
         return not (any(count % tp for count in counts) or (spec.kv_heads % tp and tp % spec.kv_heads))
 
+    def keeps_kv_groups(tp: int) -> bool:
+        """Only the layers with the fewest KV heads may copy them."""
+        return tp <= spec.kv_heads or (
+            spec.most_kv_heads % tp == 0 and (not spec.most_kv_heads or is_even(tp))
+        )
+
     counts = [count for count in (spec.heads, spec.split_features, spec.recurrent_heads) if count]
-    return [tp for tp in range(1, min(*counts, spec.vocab) + 1) if uneven or is_even(tp)]
+    return [
+        tp for tp in range(1, min(*counts, spec.vocab) + 1) if (uneven or is_even(tp)) and keeps_kv_groups(tp)
+    ]
 
 
 def check_grid(spec: ModelSpec, grid: Grid, uneven: bool) -> None:
     if grid.tp not in tp_sizes(spec, uneven):
         counts = {"attention heads": spec.heads, "KV heads": spec.kv_heads}
         counts |= {"intermediate features": spec.split_features, "DeltaNet key heads": spec.recurrent_heads}
+        counts["KV heads of other layers"] = spec.most_kv_heads
         causes = " or ".join(f"{count} {name}" for name, count in counts.items() if count % grid.tp)
         raise InputError(
             f"--tp {grid.tp} does not divide the model's {causes or f'vocabulary of {spec.vocab}'}. "
@@ -92,6 +104,11 @@ def check_grid(spec: ModelSpec, grid: Grid, uneven: bool) -> None:
     if grid.cp > 1 and spec.recurrent_heads:
         raise InputError(
             "--cp cannot split a sequence for Gated DeltaNet, whose state passes from token to token.",
+            "Use --tp with --sequence-parallel, --recompute or --offload-activations.",
+        )
+    if grid.cp > 1 and spec.most_kv_heads:
+        raise InputError(
+            "--cp needs as many KV heads in every layer, and this model's layers differ.",
             "Use --tp with --sequence-parallel, --recompute or --offload-activations.",
         )
     if grid.pp > spec.layers:

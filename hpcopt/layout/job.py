@@ -8,8 +8,9 @@ from hpcopt.config.settings import Settings
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, Place
 from hpcopt.layout.grid import Grid, Position
+from hpcopt.layout.holders import Holders
 from hpcopt.layout.sharding import tensor_table
-from hpcopt.layout.spans import Span, chunk_elements, cut, intersect, share, shares
+from hpcopt.layout.spans import Span, chunk_elements, cut, intersect, share
 from hpcopt.layout.spec import ModelSpec, Shard
 from hpcopt.layout.state import StateSpec
 from hpcopt.layout.tensors import COPY_GROUPS, ROLES, CopyGroup, FusedParam, Role, TensorTable, Tuning
@@ -38,9 +39,19 @@ class Job:
         return self.spec.mixture.loss_weight if self.spec.mixture and self.settings.from_scratch else 0.0
 
     @property
+    def steers_routers(self) -> bool:
+        """Whether the biases that steer sigmoid routers follow the experts' load. A loaded model's stay."""
+        mixture, settings = self.spec.mixture, self.settings
+        return bool(mixture and mixture.sigmoid) and settings.from_scratch and settings.method == "full"
+
+    @property
+    def has_router_losses(self) -> bool:
+        return bool(self.router_loss_weight or self.settings.router_z_loss)
+
+    @property
     def routed_ahead(self) -> int:
-        """The micro-batches that run forward twice in a step, for the loss that balances experts."""
-        return self.micro_batches - (self.grid.pp == 1) if self.router_loss_weight else 0
+        """The micro-batches that run forward twice in a step, for the routers' losses."""
+        return self.micro_batches - (self.grid.pp == 1) if self.has_router_losses else 0
 
     @property
     def offload_place(self) -> Place:
@@ -50,6 +61,10 @@ class Job:
     def grad_sync_size(self) -> int:
         """The holders of a shard that sum one gradient: those of some neighbouring replicas."""
         return self.settings.grad_sync_size(self.grid.dp) * self.grid.cp
+
+    @property
+    def holders(self) -> Holders:
+        return Holders(self.grad_sync_size, self.grid.ep, self.grid.cp)
 
     @property
     def matrix_ranks(self) -> int:
@@ -107,7 +122,7 @@ class Job:
         return tensor_table(self.spec, Tuning.of(self.settings))
 
     def parts(self) -> list["RankSpec"]:
-        """The ranks that hold the model once. All holders of a shard declare the same buffers."""
+        """Those of the first replica. All holders of a shard declare the same buffers."""
         grid = self.grid
         return [
             RankSpec(self, Position(0, stage, shard)) for stage in range(grid.pp) for shard in range(grid.tp)
@@ -123,12 +138,14 @@ class RankSpec:
 
     @cached_property
     def shard(self) -> Shard:
-        return Shard.of(self.job.spec, self.job.grid.tp, self.position.shard, self.job.grid.cp)
+        grid, at = self.job.grid, self.position
+        return Shard.of(self.job.spec, grid.tp, at.shard, grid.cp, grid.ep, at.replica % grid.ep)
 
     @cached_property
     def table(self) -> TensorTable:
         job, at = self.job, self.position
-        return tensor_table(job.spec, Tuning.of(job.settings), job.grid.tp, job.grid.pp, at.stage, at.shard)
+        place = job.grid.tp, job.grid.pp, at.stage, at.shard, job.grid.ep, at.replica % job.grid.ep
+        return tensor_table(job.spec, Tuning.of(job.settings), *place)
 
     @property
     def slots(self) -> int:
@@ -155,13 +172,27 @@ class RankSpec:
             for group in COPY_GROUPS
         }
 
+    def _experts(self, role: Role) -> list[Span]:
+        return self.table.spans(role, lambda block: block.rule == "expert") if self.job.grid.ep > 1 else []
+
     @cached_property
     def _splits(self) -> dict[Role, ZeroSplit]:
         job = self.job
-        limit = bucket_limit(job.settings, job.grad_sync_size)
+        limits = (
+            bucket_limit(job.settings, job.grad_sync_size),
+            bucket_limit(job.settings, job.grad_sync_size // job.grid.ep),
+        )
         copies: dict[Role, list[Span]] = {"trained": list(chain(*self.copies.values()))}
         return {
-            role: ZeroSplit(self.table, role, job.grad_sync_size, limit, job.band_rows, copies.get(role, ()))
+            role: ZeroSplit(
+                self.table,
+                role,
+                job.holders,
+                limits,
+                job.band_rows,
+                copies.get(role, ()),
+                self._experts(role),
+            )
             for role in ROLES
         }
 
@@ -171,7 +202,7 @@ class RankSpec:
     @cached_property
     def buckets(self) -> list[Span]:
         """The trained state, cut into the pieces that replicas exchange."""
-        if self.job.has_shares:
+        if self.job.has_shares or self.job.grid.ep > 1:
             return self.split().buckets
         return list(cut([Span(0, self.table.size("trained"))], self.chunk))
 
@@ -187,14 +218,7 @@ class RankSpec:
     @cached_property
     def lockstep_share(self) -> list[Span]:
         """This rank's part of each bucket, among those that it is in lockstep with."""
-        parts = self.job.grad_sync_size
-        return shares(self.buckets, parts, self.holder % parts)
-
-    @cached_property
-    def replica_share(self) -> list[Span]:
-        """Its part of that, for work that all replicas divide among them."""
-        parts = self.job.grad_sync_size
-        return shares(self.lockstep_share, self.job.grid.dp_cp_size // parts, self.holder // parts)
+        return self.split().shares(self.buckets, self.holder % self.job.grad_sync_size)
 
     @property
     def updated(self) -> list[Span]:

@@ -9,12 +9,14 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from math import inf, prod
 from typing import NamedTuple
 
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import BF16, FP32, DType
 from hpcopt.layout.grid import stage_layers
+from hpcopt.layout.holders import Holders
 from hpcopt.layout.job import Job, RankSpec
 from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Box, Span, chunk_elements, overlaps, share
@@ -90,6 +92,7 @@ class HeldMatrix(NamedTuple):
     place: Span
     """In that shard's flat state."""
     owned: bool
+    is_expert: bool = False
 
 
 class ShardMatrices(NamedTuple):
@@ -132,13 +135,14 @@ def _pieces(number: int, held: HeldMatrix, spans: Iterator[Span]) -> Iterator[Ma
 
 
 def plan_rounds(
-    shards: Sequence[ShardMatrices], holders: int, rank: int, sharded: bool, device: str
+    shards: Sequence[ShardMatrices], holders: Holders, rank: int, sharded: bool, device: str
 ) -> list[Round]:
-    """For one of `holders` x shards ranks, numbered with the shard last.
+    """For one of `holders` x shards ranks, numbered with the shard last. `shards` has those of each part of --ep.
 
     Each holder of a shard gets back only its share of every bucket. If `sharded`, that is also all it has to give.
     """
-    ranks, names = holders * len(shards), defaultdict[Shape, dict[str, None]](dict)
+    tp = len(shards) // holders.ep
+    ranks, names = holders.size * tp, defaultdict[Shape, dict[str, None]](dict)
     by_name = [defaultdict[str, list[HeldMatrix]](list) for _ in shards]
     for shard, found in zip(shards, by_name, strict=True):
         for held in shard.held:
@@ -152,17 +156,16 @@ def plan_rounds(
     ]
 
     def pieces(batch: list[str], worker: int, holder: int, inward: bool) -> list[MatrixPiece]:
-        place, shard = divmod(holder, len(shards))
-        has_all = inward and not sharded
-        if has_all and place != worker // len(shards):
-            return []
+        place, has_all = holder // tp, inward and not sharded
+        shard = holders.part(place) * tp + holder % tp
         buckets, found = shards[shard].buckets, list[MatrixPiece]()
         for number, name in enumerate(batch):
             for held in (held for held in by_name[shard].get(name, ()) if held.owned or not inward):
-                spans = (
-                    overlaps(buckets, held.place) if has_all else _shared(buckets, held.place, holders, place)
-                )
-                found += _pieces(number, held, spans)
+                sharing = holders.sharing(place, held.is_expert)
+                if not has_all:
+                    found += _pieces(number, held, _shared(buckets, held.place, *sharing))
+                elif sharing == holders.sharing(worker // tp, held.is_expert):
+                    found += _pieces(number, held, overlaps(buckets, held.place))
         return found
 
     def nonempty(peers: int, find: Callable[[int], list[MatrixPiece]]) -> Pieces:
@@ -190,11 +193,14 @@ def _shared(buckets: Sequence[Span], within: Span, holders: int, place: int) -> 
 
 def rounds_of(part: RankSpec) -> list[Round]:
     job, shards = part.job, []
-    for other in (RankSpec(job, replace(part.position, shard=shard)) for shard in range(job.grid.tp)):
+    for replica, shard in product(range(job.grid.ep), range(job.grid.tp)):
+        other = RankSpec(job, replace(part.position, replica=replica, shard=shard))
         blocks = (block for block in other.table.trained if block.is_matrix)
         held = [
-            HeldMatrix(tensor, place, block.owned) for block in blocks for tensor, place in block.placed()
+            HeldMatrix(tensor, place, block.owned, block.rule == "expert")
+            for block in blocks
+            for tensor, place in block.placed()
         ]
         shards.append(ShardMatrices(held, other.buckets))
     rank = part.holder % job.grad_sync_size * job.grid.tp + part.position.shard
-    return plan_rounds(shards, job.grad_sync_size, rank, job.settings.zero, job.settings.device)
+    return plan_rounds(shards, job.holders, rank, job.settings.zero, job.settings.device)

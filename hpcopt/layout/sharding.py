@@ -19,6 +19,7 @@ from hpcopt.layout.tensors import (
 )
 
 BLOCK_ALIGNMENT = 64
+_ORDER = {"expert": 1, "copied": 2, "replicated": 3}
 
 
 def _pattern(
@@ -31,9 +32,7 @@ def _pattern(
     ends, blocks = dict.fromkeys(ROLES, 0), {}
     owns = {"replicated": shard == 0, "copied": held.owns_kv}
     # Like blocks lie together, so that the optimizer and the sums over copies see few ranges.
-    for entry in sorted(
-        entries, key=lambda e: (e.rule == "replicated", e.rule == "copied", len(e.tensors[0].shape) == 1)
-    ):
+    for entry in sorted(entries, key=lambda e: (_ORDER.get(e.rule, 0), len(e.tensors[0].shape) == 1)):
         key, tensors, rule, role = entry
         assert key not in blocks, f"{tensors[0].name} is named twice"
         span = Span(ends[role], ends[role] + round_up(entry.size, BLOCK_ALIGNMENT))
@@ -51,17 +50,24 @@ def _layer_patterns(held: Shard, tuning: Tuning, shard: int) -> list[Pattern]:
 
 @lru_cache(maxsize=256)
 def tensor_table(
-    spec: ModelSpec, tuning: Tuning, tp: int = 1, pp: int = 1, stage: int = 0, shard: int = 0
+    spec: ModelSpec,
+    tuning: Tuning,
+    tp: int = 1,
+    pp: int = 1,
+    stage: int = 0,
+    shard: int = 0,
+    ep: int = 1,
+    part: int = 0,
 ) -> TensorTable:
     """The table of one rank; by default, of the whole model."""
-    held, ends = Shard.of(spec, tp, shard), dict.fromkeys(ROLES, 0)
+    held, ends = Shard.of(spec, tp, shard, 1, ep, part), dict.fromkeys(ROLES, 0)
 
-    def unit(pattern: Pattern, entries: Callable[[], Iterable[FusedParamSpec]]) -> ParamGroup:
+    def unit(pattern: Pattern, entries: Callable[[], Iterable[FusedParamSpec]], layer: int = 0) -> ParamGroup:
         spans: dict[Role, Span] = {}
         for role, size in pattern.sizes.items():
             spans[role] = Span(ends[role], ends[role] + size)
             ends[role] += size
-        return ParamGroup(pattern, entries, spans)
+        return ParamGroup(pattern, entries, spans, layer)
 
     def end(entries: dict[str, FusedParamSpec], owns_tied: bool) -> ParamGroup:
         listed = list(entries.values())
@@ -72,7 +78,7 @@ def tensor_table(
     embedding = end(first | last if joined else first, True) if stage == 0 else None
     patterns = _layer_patterns(held, tuning, shard)
     layers = {
-        number: unit(patterns[number], partial(spec.stack[number].tensors, held, tuning, number))
+        number: unit(patterns[number], partial(spec.stack[number].tensors, held, tuning, number), number)
         for number in range(*stage_layers(spec, pp)[stage])
     }
     head = embedding if joined else end(last, False) if stage == pp - 1 else None

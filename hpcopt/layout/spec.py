@@ -39,6 +39,10 @@ class MoeSpec:
     expert_layers: int
     loss_weight: float
     """Of the balancing loss, as the model's config has it."""
+    biased: bool = False
+    """Whether the experts' projections have biases."""
+    sigmoid: bool = False
+    """Whether the routers' scores are sigmoids, with a bias that steers the picks."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,8 @@ class ModelSpec:
     mixture: MoeSpec | None = None
     recurrent_heads: int = 0
     """Of its recurrent layers, as shards divide them."""
+    most_kv_heads: int = 0
+    """Where some layers have more than `kv_heads`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", len(self.stack))
@@ -116,7 +122,8 @@ class ModelSpec:
         if not (mixture := self.mixture):
             return self.parameters
         idle = mixture.expert_layers * (mixture.experts - mixture.top_k)
-        return self.parameters - idle * 3 * mixture.width * self.hidden
+        biases = 2 * mixture.width + self.hidden if mixture.biased else 0
+        return self.parameters - idle * (3 * mixture.width * self.hidden + biases)
 
     @property
     def split_features(self) -> int:
@@ -129,7 +136,9 @@ class ModelSpec:
 
 
 def _size(entries: Iterable[FusedParamSpec]) -> int:
-    return sum(math.prod(tensor.shape) for entry in entries for tensor in entry.tensors)
+    return sum(
+        math.prod(tensor.shape) for entry in entries for tensor in entry.tensors if not tensor.is_buffer
+    )
 
 
 def _differences(name: str, left: Any, right: Any) -> Iterator[tuple[str, Any, Any]]:
@@ -158,7 +167,6 @@ class Shard:
     spec: ModelSpec
     query_heads: Span
     kv_heads: Span
-    intermediate: Span
     vocab: Span
     copies_kv: bool = False
     """Whether there are more shards than KV heads."""
@@ -166,19 +174,22 @@ class Shard:
     cp: int = 1
     """The ranks that hold this share, each for a range of the tokens."""
     experts: Span = _NO_EXPERTS
+    routed_experts: Span = _NO_EXPERTS
+    """Those that it holds, and those that it sends tokens to. Under --ep other replicas hold the rest of those."""
     index: int = 0
     count: int = 1
     """Its place among the shards, for a sublayer that divides sizes of its own."""
 
     @classmethod
-    def of(cls, spec: ModelSpec, tp: int, index: int, cp: int = 1) -> "Shard":
+    def of(cls, spec: ModelSpec, tp: int, index: int, cp: int = 1, ep: int = 1, part: int = 0) -> "Shard":
+        """`part` is its replica's place among the `ep`."""
         kv_heads, holders = kv_holders(spec.kv_heads, tp, index)
         queries = kv_heads.scaled(spec.heads // spec.kv_heads)
         queries = share(queries.size, holders.size, index - holders.start).shifted(queries.start)
         # Tensor cores and vector loads want rows of logits in multiples of eight.
         unit = 8 if spec.vocab >= 8 * tp else 1
         vocab = share(ceil_div(spec.vocab, unit), tp, index).scaled(unit).overlap(Span(0, spec.vocab))
-        inner = share(spec.intermediate, tp, index)
-        experts = share(spec.mixture.experts, tp, index) if spec.mixture else _NO_EXPERTS
+        routed = share(spec.mixture.experts, tp, index) if spec.mixture else _NO_EXPERTS
+        experts = share(routed.size, ep, part).shifted(routed.start)
         copies = tp > spec.kv_heads, index == holders.start
-        return cls(spec, queries, kv_heads, inner, vocab, *copies, cp, experts, index, tp)
+        return cls(spec, queries, kv_heads, vocab, *copies, cp, experts, routed, index, tp)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from hpcopt.config.groups.model import FUSED_TARGETS, ModelConfig
+from hpcopt.config.groups.model import FUSED_TARGETS, RARE_TARGETS, ModelConfig
 from hpcopt.layout.nf4 import Nf4Layout
 from hpcopt.layout.spans import Box, Span, box_shape, merge
 
@@ -63,6 +63,8 @@ class Tensor:
     """Of `TOKEN_ROWS`: the token that each row stands for, ascending."""
     is_filter: bool = False
     """Whether it holds a convolution's taps for each channel."""
+    is_buffer: bool = False
+    """Whether it is stored with the parameters, and has no gradient. The model gets it unrounded."""
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -152,8 +154,11 @@ class FusedParam:
     @property
     def is_matrix(self) -> bool:
         """Whether its tensors are projections, or their adapters. Token tables, routers and filters are not."""
-        is_split = self.rule not in ("vocabulary", "replicated") and not self.tensors[0].is_filter
-        return self.decays and (is_split or ".lora_" in self.tensors[0].name)
+        first = self.tensors[0]
+        is_split = self.rule not in ("vocabulary", "replicated") and not first.is_filter
+        return self.decays and (
+            is_split or ".lora_" in first.name or first.name.split(".")[-2] in RARE_TARGETS
+        )
 
     @property
     def nf4(self) -> Nf4Layout:
@@ -190,6 +195,7 @@ class ParamGroup:
     pattern: Pattern
     entries: Callable[[], Iterable[FusedParamSpec]]
     spans: dict[Role, Span]
+    layer: int = 0
 
     @cached_property
     def blocks(self) -> dict[str, FusedParam]:
@@ -240,14 +246,23 @@ class TensorTable:
 
     @property
     def trained_parameters(self) -> int:
-        return self.parameters(lambda block: True)
+        return self.parameters(lambda block: not block.tensors[0].is_buffer)
 
     def size(self, role: Role) -> int:
         return self.units[-1].spans[role].stop
 
-    def trained_spans(self, wanted: Callable[[FusedParam], bool]) -> list[Span]:
+    def spans(self, role: Role, wanted: Callable[[FusedParam], bool]) -> list[Span]:
         """`wanted` sees the patterns' blocks, so it must not go by names or spans."""
-        within = {p: merge([block.span for block in p.trained if wanted(block)]) for p in self._patterns}
-        return merge(
-            s.shifted(unit.spans["trained"].start) for unit in self.units for s in within[unit.pattern]
-        )
+        within = {
+            p: merge([block.span for block in p.blocks.values() if block.role == role and wanted(block)])
+            for p in self._patterns
+        }
+        return merge(s.shifted(unit.spans[role].start) for unit in self.units for s in within[unit.pattern])
+
+    def trained_spans(self, wanted: Callable[[FusedParam], bool]) -> list[Span]:
+        return self.spans("trained", wanted)
+
+    @cached_property
+    def widest_norm(self) -> int:
+        blocks = (block for pattern in self._patterns for block in pattern.blocks.values())
+        return max(b.tensors[0].shape[0] for b in blocks if b.rule == "replicated" and not b.decays)

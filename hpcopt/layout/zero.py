@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hpcopt.config.groups.layout import LayoutConfig
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import round_up
+from hpcopt.layout.holders import Holders, starts_within
 from hpcopt.layout.spans import Span, chunk_elements, cut, even_chunk, overlaps, shares
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import FusedParam, ParamGroup, Role, TensorTable
@@ -96,14 +97,19 @@ class ZeroSplit:
 
     table: TensorTable
     role: Role
-    ranks: int
-    limit: int
-    """Of a bucket."""
+    holders: Holders
+    limits: tuple[int, int]
+    """Of a bucket, and of one within `experts`."""
     band_rows: int | None
     """None in stage 1, which gathers nothing for the model."""
     copies: Sequence[Span]
     """What other ranks of the replica hold too. These have buckets of their own, so that all their holders
     cut them alike and can sum share with share."""
+    experts: Sequence[Span] = ()
+    """What fewer ranks hold, under --ep."""
+
+    def sharing(self, rank: int, bucket: Span) -> tuple[int, int]:
+        return self.holders.sharing(rank, starts_within(bucket, self.experts))
 
     @cached_property
     def passing(self) -> list[Span]:
@@ -128,21 +134,31 @@ class ZeroSplit:
 
     @cached_property
     def _runs(self) -> list[Span]:
-        spans = (Span(0, self.table.size(self.role)), *self.passing, *self.staying, *self.copies)
+        spans = (
+            Span(0, self.table.size(self.role)),
+            *self.passing,
+            *self.staying,
+            *self.copies,
+            *self.experts,
+        )
         return [Span(*ends) for ends in pairwise(sorted({edge for span in spans for edge in span}))]
 
     def _cut(self, run: Span) -> _Cut:
         # NCCL's own collectives need equal parts. Where every layer ends a run, that is worth one more call.
         # The number of runs must not decide it: the two stages with a tied table have different numbers.
         many = self.band_rows is not None or bool(self.copies)
-        return _cut(run.size, self.limit, self.ranks, chunk_elements() // 64 if many else inf)
+        limit, (ranks, _) = self.limits[starts_within(run, self.experts)], self.sharing(0, run)
+        return _cut(run.size, limit, ranks, chunk_elements() // 64 if many else inf)
 
     @cached_property
     def buckets(self) -> list[Span]:
         return [bucket.shifted(run.start) for run in self._runs for bucket in self._cut(run).buckets]
 
+    def shares(self, buckets: Sequence[Span], rank: int) -> list[Span]:
+        return [own for bucket in buckets for own in shares([bucket], *self.sharing(rank, bucket))]
+
     def held_by(self, rank: int) -> list[Span]:
-        return shares(self.buckets, self.ranks, rank)
+        return self.shares(self.buckets, rank)
 
     @cached_property
     def _cuts(self) -> list[_Cut]:
@@ -167,7 +183,7 @@ class ZeroSplit:
         total = 0
         for span, run in zip(self._runs, self._cuts, strict=True):
             bucket = run.buckets[0].size
-            each = round_up(ceil_div(bucket, self.ranks), SHARE_ALIGNMENT)
+            each = round_up(ceil_div(bucket, self.sharing(0, span)[0]), SHARE_ALIGNMENT)
             for piece in overlaps(spans, span):
                 # It may begin in the middle of a bucket, and a run's last bucket may be cut in two.
                 met = ceil_div(piece.size, bucket) + 2

@@ -1,7 +1,7 @@
 """Turns what the modules need into declared buffers."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 from math import prod
@@ -14,7 +14,9 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import box_shape
 from hpcopt.layout.spec import Shard
 from hpcopt.layout.tensors import FusedParamSpec, Tuning
+from hpcopt.model.carried import declare_carried
 from hpcopt.model.layers.context_parallel import attending_heads, declare_exchange
+from hpcopt.model.layers.embedding import Embedding
 from hpcopt.model.layers.head import Head, logit_rows
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.rope import Rope, first_rope_row
@@ -32,7 +34,17 @@ def heads_of(part: RankSpec) -> Heads:
     """The largest of the rank's."""
     shard, heads = part.shard, stack_needs(part.shard, Tuning.of(part.job.settings)).heads
     usual = Heads(shard.query_heads.size, shard.kv_heads.size, shard.spec.head_dim)
-    return max(heads, key=lambda each: each.dim, default=usual)
+    largest = max(heads, key=lambda each: each.dim, default=usual)
+    return replace(largest, kv=max((each.kv for each in heads), default=usual.kv))
+
+
+def carried_width(part: RankSpec) -> int:
+    return sum(stack_needs(part.shard, Tuning.of(part.job.settings)).carried.values())
+
+
+def passed_values(part: RankSpec) -> int:
+    """The most that go from one stage to the next."""
+    return most_rows(part) * part.job.spec.hidden + part.job.micro_tokens * carried_width(part)
 
 
 def attended_by(part: RankSpec) -> Heads:
@@ -60,6 +72,7 @@ class StackNeeds:
     heads: list[Heads]
     ropes: list[tuple[Rope, int]]
     """Each distinct one, and each distinct rule with its head size."""
+    carried: dict[str, int]
 
 
 def _place(name: str, kept: SavedSpec, records: dict[str, SavedSpec], taken: set[str]) -> str:
@@ -79,19 +92,23 @@ def stack_needs(shard: Shard, tuning: Tuning) -> StackNeeds:
     layers, places = cast(Counter[Layer], shard.spec.kinds), {}
     records: dict[str, SavedSpec] = {}
     scratch = {tokenwise: Counter[str]() for tokenwise in (False, True)}
+    carried: dict[str, int] = {}
     for layer in layers:
         branches, taken = [branch.needs(shard, tuning) for branch in layer.branches], set[str]()
         places[layer] = [{n: _place(n, kept, records, taken) for n, kept in b.kept.items()} for b in branches]
         for branch, needs in zip(layer.branches, branches, strict=True):
             scratch[branch.sublayer.tokenwise] |= Counter(needs.scratch)
-            scratch[False] |= Counter({"model.d_branch": shard.spec.hidden * branch.changes_output})
+            used = {"model.d_branch": branch.changes_output, "model.d_joined": branch.joins}
+            scratch[False] |= Counter({name: shard.spec.hidden for name in used if used[name]})
+            carried |= needs.carried
     entries = [entry for layer in layers for entry in layer.tensors(shard, tuning, 0)]
     nf4 = [entry for entry in entries if entry.role == "nf4"]
     sublayers = [sublayer for layer in layers for sublayer in layer.sublayers]
     attentions = tuple(attention for layer in layers for attention in layer.attentions)
     heads = list(dict.fromkeys(attention.heads(shard) for attention in attentions))
-    ropes = list(dict.fromkeys((each.rope, each.heads(shard).dim) for each in attentions if each.rope))
-    return StackNeeds(records, places, scratch[False], scratch[True], nf4, sublayers, heads, ropes)
+    rules = [(each.rope, each.heads(shard).dim) for each in attentions if each.rope]
+    ropes = list(dict.fromkeys(rules + [(rope.of_keys, dim) for rope, dim in rules]))
+    return StackNeeds(records, places, scratch[False], scratch[True], nf4, sublayers, heads, ropes, carried)
 
 
 def _declare_segment_inputs(part: RankSpec) -> list[Buffer]:
@@ -133,6 +150,8 @@ def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer
     own = (buffer for each in needs.sublayers for buffer in each.buffers(part.shard, dtype, tokens, backward))
     buffers += {buffer.name: buffer for buffer in sorted(own, key=lambda buffer: buffer.nbytes)}.values()
     buffers += declare_exchange(heads_of(part), job.grid.cp, tokens) + declare_dispatch(part)
+    buffers += declare_carried(part, carried_width(part), backward)
+    buffers += cast(Embedding, job.spec.embedding).buffers(part) if part.table.embedding else []
     sizes = Counter({name: tokens * width for name, width in needs.scratch.items()})
     sizes |= Counter({name: tile_rows(part) * width for name, width in needs.tokenwise_scratch.items()})
     # Stacked matrices make one larger matmul. To save memory they are widened one at a time.
@@ -140,7 +159,7 @@ def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer
     widened = apart if settings.offload_activations else [entry.shape for entry in needs.nf4]
     sizes["model.widened"] = max(map(prod, widened), default=0)
     used = {"model.d_narrow": backward, "model.dropped": backward and settings.lora_dropout}
-    used["model.d_branch"] = backward
+    used["model.d_branch"] = used["model.d_joined"] = backward
     return buffers + [
         Buffer(name, (size,), dtype, "scratch", phase="layer")
         for name, size in sizes.items()

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from hpcopt.backend.ops import Array, AttentionArgs, Examples, Ops
+from hpcopt.backend.ops import Array, AttentionArgs, CacheRows, Examples, Ops
 from hpcopt.layout.buffers import DType
 from hpcopt.layout.spec import Shard
+from hpcopt.model.carried import Carried
+from hpcopt.model.layers.attender import Attender
 from hpcopt.model.layers.linear import Linear
 from hpcopt.model.layers.rope import Rope
 from hpcopt.model.micro_batch import MicroBatch
@@ -19,22 +21,25 @@ Saved = dict[str, Array]
 """What a module keeps of one micro-batch for backward, under the names in its `Needs`."""
 
 
-class Attender(Protocol):
-    """Decides what a query sees: this rank's tokens, those of other ranks too, or a cache of earlier ones."""
+class Cache(Protocol):
+    """The tokens of earlier passes. A pass has whole prompts, and then a token of each other sequence."""
 
-    def attention(self, args: AttentionArgs) -> None: ...
+    seen: CacheRows
+    """By those single tokens."""
 
+    def remember(self, *parts: Array) -> Array:
+        """Keeps these columns of the pass's tokens, side by side. Returns all rows of this attention."""
 
-class BackwardAttender(Protocol):
-    def attention_backward(self, args: AttentionArgs, d_out: Array, d_qkv: Array) -> None: ...
+    def read_prompts(self, args: AttentionArgs) -> int:
+        """Attends within the prompts, and returns the number of their tokens."""
 
 
 @dataclass(frozen=True)
 class Context:
     ops: Ops
     attender: Attender
-    backward_attender: BackwardAttender
     stream: Stream
+    carried: Carried
     linear: Linear
     arrays: Mapping[str, Array]
     rope_tables: Mapping[tuple[Rope, int], Array]
@@ -47,7 +52,8 @@ class Context:
     on_host: Callable[[Callable[[MicroBatch], None]], None]
     """Runs work whose calls depend on the batch's contents, so that no graph can hold them."""
     recurrent: RecurrentCache | None = None
-    """While decoding."""
+    cache: Cache | None = None
+    """Both only while decoding."""
 
     @property
     def first_token(self) -> int:

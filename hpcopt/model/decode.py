@@ -15,7 +15,7 @@ from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.buffers import FP32, INT32, Buffer, DType
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span
-from hpcopt.model.buffers import declare_stack, heads_of
+from hpcopt.model.buffers import declare_stack
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.rope import first_rope_row
 from hpcopt.model.layers.sublayer import Sublayer
@@ -58,23 +58,27 @@ def declare_decoding(part: RankSpec, sequences: int, positions: int, cache_rows:
     shapes: dict[str, tuple[tuple[int, ...], DType]] = {
         "cache": ((cache_rows, sum(widths)), job.dtype),
         "fresh": ((tokens * max(widths),), job.dtype),
-        "kv_heads": ((tokens * 2 * part.shard.kv_heads.size,), INT32),
         "places": ((2 * tokens + 2 * sequences,), INT32),
         "last": ((2, sequences, job.spec.hidden), job.dtype),
         "logits": ((sequences, part.shard.vocab.size), FP32),
     }
     own = [Buffer(f"decode.{name}", *shape, "activations") for name, shape in shapes.items()]
+    own += {
+        b.name: b
+        for each in _sublayers(part)
+        for b in each.decoding_buffers(part.shard, job.dtype, sequences)
+    }.values()
     states = [shape for sublayer in _sublayers(part) if (shape := sublayer.state_shape(part.shard))]
     return declare_stack(part, False, positions) + own + declare_recurrent(states, sequences, job.dtype)
 
 
 class KvCache:
-    """An attention that also sees the tokens of earlier passes."""
+    """What each attention keeps of the tokens of earlier passes."""
 
     def __init__(self, backend: Backend, part: RankSpec, arrays: Mapping[str, Array]) -> None:
-        self._backend, heads, widths = backend, heads_of(part), cache_widths(part)
-        memory, self._fresh, self._kv_heads, self._places = (
-            arrays[f"decode.{name}"] for name in ("cache", "fresh", "kv_heads", "places")
+        self._backend, widths = backend, cache_widths(part)
+        memory, self._fresh, self._places = (
+            arrays[f"decode.{name}"] for name in ("cache", "fresh", "places")
         )
         self._slots: list[Slot] = []
         self.recurrent = RecurrentCache(backend, arrays) if part.job.spec.recurrent_heads else None
@@ -83,10 +87,6 @@ class KvCache:
             carve(memory.reshape(-1), self._rows, width, after=self._rows * start)
             for width, start in zip(widths, starts, strict=False)
         ]
-        by_head = np.arange(part.job.micro_tokens * (heads.queries + 2 * heads.kv), dtype=np.int32)
-        backend.upload(
-            by_head.reshape(part.job.micro_tokens, -1)[:, heads.queries :].flatten(), self._kv_heads
-        ).wait()
 
     def reserve(self, positions: int) -> Slot | None:
         """In the first gap that is large enough, if there is one."""
@@ -121,26 +121,30 @@ class KvCache:
         places = self._places[: len(host)]
         self._backend.upload(host, places)  # Nothing changes `host`, so nothing waits.
         self._new_rows = places[count : 2 * count]
-        self._seen = CacheRows(host[2 * count :].reshape(-1, 2), places[2 * count :])
+        self.seen = CacheRows(host[2 * count :].reshape(-1, 2), places[2 * count :])
         return places[:count]
 
     @property
     def reads_prompts(self) -> bool:
         return self._prompts > 0
 
-    def attention(self, args: AttentionArgs) -> None:
-        qkv, heads, examples, window, out, lse = args
+    def remember(self, *parts: Array) -> Array:
         ops, cache = self._backend.ops, next(self._unvisited)
-        fresh = carve(self._fresh, len(qkv), cache.shape[1])
-        by_head = fresh.reshape(-1, heads.dim)
-        ops.gather_rows(qkv.reshape(-1, heads.dim), self._kv_heads[: len(by_head)], 0, by_head)
+        fresh = carve(self._fresh, len(parts[0]), cache.shape[1])
+        for part, stop in zip(parts, accumulate(part.shape[1] for part in parts), strict=True):
+            ops.copy_block(part, fresh[:, stop - part.shape[1] : stop])
         ops.scatter_rows(fresh, self._new_rows, cache)
+        return cache
+
+    def read_prompts(self, args: AttentionArgs) -> int:
+        qkv, heads, examples, window, out, lse = args
         edges, end = slice(self._prompts + 1), int(examples.edges[self._prompts])
         if end:
             prompts = Examples(examples.edges[edges], examples.device_edges[edges], examples.positions[:end])
-            ops.attention(AttentionArgs(qkv[:end], heads, prompts, window, out[:end], lse[:end]))
-        if end < len(qkv):
-            ops.cached_attention(qkv[end:], heads, cache, self._seen, window, out[end:])
+            self._backend.ops.attention(
+                AttentionArgs(qkv[:end], heads, prompts, window, out[:end], lse[:end])
+            )
+        return end
 
 
 class Decoder:
@@ -178,9 +182,11 @@ class Decoder:
 
     def _last_logits(self, batch: MicroBatch, count: int) -> Array:
         self._stage.embed(batch)
-        last = self._last[0, :count], self._last[1, :count]
-        for rows, out in zip(self._stage.forward(batch, 0), last, strict=True):
-            self._ops.gather_rows(rows, batch.target_rows, 0, out)
+        x, delta = self._stage.forward(batch, 0)
+        last = self._last[0, :count], None if delta is None else self._last[1, :count]
+        for rows, out in zip((x, delta), last, strict=True):
+            if rows is not None:
+                self._ops.gather_rows(rows, batch.target_rows, 0, out)
         ends = replace(batch, tokens=batch.tokens[:count], own_rows=Span(0, count))
         self._stage.last_logits(ends, last, self._logits[:count])
         return self._logits[:count]

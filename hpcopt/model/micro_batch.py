@@ -57,8 +57,11 @@ class MicroBatch:
     """How many of each the ranks before this one hold."""
     most_targets: int = 0
     """Under ZeRO stage 3, of any rank that gathers the head with this one."""
+    most_tokens: int = 0
+    """Under --ep, of any rank that this one trades tokens with."""
+    tile_number: int = 0
     routed: dict[tuple[str, int], Array] = field(default_factory=dict)
-    """On the host, by router and first token: the edges of the sorted rows of this rank's experts."""
+    """On the host, by router and tile: for each rank of --ep, the edges of its sorted rows of the shard's experts."""
 
     @property
     def size(self) -> int:
@@ -81,10 +84,12 @@ class MicroBatch:
         """Where this is equal, the layers get the same arrays. Attention does only if the batch is uniform."""
         return self.slot, self.size, self.examples.edges.tobytes() if self.is_uniform else None
 
-    def tile(self, rows: slice) -> "MicroBatch":
+    def tile(self, number: int, rows: slice) -> "MicroBatch":
         """Some of the tokens, for a sublayer that treats each by itself."""
         first = self.first_token + rows.start
-        return replace(self, tokens=self.tokens[rows], numbers=self.numbers[rows], first_token=first)
+        return replace(
+            self, tokens=self.tokens[rows], numbers=self.numbers[rows], first_token=first, tile_number=number
+        )
 
 
 def declare_batches(part: RankSpec) -> list[Buffer]:

@@ -16,6 +16,8 @@ class SavedSpec(NamedTuple):
     """Whether sequence parallelism splits it."""
     tokenwise: bool = False
     """Whether it may be redone a tile of tokens at a time, rather than kept."""
+    whole: bool = False
+    """Whether the sublayer gets all of its room, however few tokens a micro-batch has."""
 
 
 @dataclass(frozen=True)
@@ -23,3 +25,5 @@ class Needs:
     kept: dict[str, SavedSpec]
     scratch: dict[str, int] = field(default_factory=dict)
     """Values for each token, in buffers that all modules share."""
+    carried: dict[str, int] = field(default_factory=dict)
+    """Values for each token that it reads or writes in `Carried`."""

@@ -15,7 +15,9 @@ from hpcopt.layout.spans import Span, cut
 from hpcopt.layout.tensors import ParamGroup, Tuning
 from hpcopt.model.between_graphs import between_graphs
 from hpcopt.model.buffers import heads_of, segment_length, stack_needs
-from hpcopt.model.context import Attender, Context, Saved
+from hpcopt.model.carried import Carried
+from hpcopt.model.context import Cache, Context, Saved
+from hpcopt.model.layers.attender import Attender
 from hpcopt.model.layers.context_parallel import ContextParallel
 from hpcopt.model.layers.embedding import Embedding
 from hpcopt.model.layers.head import Head
@@ -24,6 +26,7 @@ from hpcopt.model.layers.linear import Linear
 from hpcopt.model.layers.rope import upload_rope_tables
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.moe.dispatch import Dispatch
+from hpcopt.model.needs import SavedSpec
 from hpcopt.model.objectives.base import Objective
 from hpcopt.model.recurrent_cache import RecurrentCache
 from hpcopt.model.stream import Stream, most_rows, tile_rows
@@ -54,10 +57,11 @@ class Stage:
         tp: Transport,
         weights: Weights,
         arrays: Mapping[str, Array],
-        cache: Attender | None = None,
+        cache: Cache | None = None,
         cp: Transport | None = None,
         inputs: Flat | None = None,
         recurrent: RecurrentCache | None = None,
+        ep: Transport | None = None,
     ) -> None:
         spec, settings, ops = part.job.spec, part.job.settings, backend.ops
         self._weights, self._table = weights, part.table
@@ -69,16 +73,19 @@ class Stage:
         tables = upload_rope_tables(spec, needs.ropes, backend, arrays["model.rope"]) if needs.ropes else {}
         linear = Linear(ops, settings, arrays)
         cp = cp and between_graphs(cp, self._graphs)
-        attender = ContextParallel(heads_of(part), backend, cp, arrays) if cp and cp.size > 1 else ops
+        attender = (
+            ContextParallel(heads_of(part), backend, cp, arrays) if cp and cp.size > 1 else Attender(ops)
+        )
         tile = tile_rows(part) if settings.offload_activations else None
-        self.dispatch = Dispatch(part, backend, arrays) if spec.mixture else None
+        self.dispatch = Dispatch(part, backend, arrays, ep) if spec.mixture else None
+        self.carried = Carried(needs.carried, arrays)
         self._ctx = Context(
-            ops, cache or attender, attender, self.stream, linear, arrays, tables, part.shard, part.job.dtype,
-            tile, self.dispatch, self._on_host, recurrent,
+            ops, attender, self.stream, self.carried, linear, arrays, tables, part.shard, part.job.dtype,
+            tile, self.dispatch, self._on_host, recurrent, cache,
         )  # fmt: skip
         self._kept = {
             number: [
-                [(name, arrays[buffer], needs.records[buffer].own_rows) for name, buffer in branch.items()]
+                [(name, arrays[buffer], needs.records[buffer]) for name, buffer in branch.items()]
                 for branch in needs.places[self._stack[number]]
             ]
             for number in part.table.layers
@@ -121,10 +128,13 @@ class Stage:
     def _records(
         self, batch: MicroBatch, slot: int, segment: int, number: int, kept: Array | None
     ) -> list[Saved]:
-        depth, own, tokens = number - self._segments[segment].start, batch.own_rows.size, batch.size
+        def rows(spec: SavedSpec) -> int | None:
+            return None if spec.whole else batch.own_rows.size if spec.own_rows else batch.size
+
+        depth = number - self._segments[segment].start
         index = slot * self._length + depth
         records = [
-            {name: x[index % len(x), : own if own_rows else tokens] for name, x, own_rows in branch if len(x)}
+            {name: x[index % len(x), : rows(spec)] for name, x, spec in branch if len(x)}
             for branch in self._kept[number]
         ]
         if depth == 0 and kept is not None:
@@ -222,6 +232,8 @@ class Stage:
 
     def _backward(self, batch: MicroBatch, slot: int, at_hand: bool) -> None:
         """`at_hand` is whether the records still hold the last segment of this batch."""
+        if self._table.head and (d_carried := self.carried.all_gradients(batch)) is not None:
+            self._ctx.ops.fill_zero(d_carried)
         for segment in reversed(range(len(self._segments))):
             with self._input(batch, slot, segment, "read") as kept:
                 if kept is not None and not at_hand:

@@ -36,6 +36,11 @@ class OpenParamGroup:
     ) -> None:
         self.blocks, self._unit, self._spans = unit.blocks, unit, of.spans(unit)
         self._pieces, self._gradients, self._then, self._of = pieces, gradients, then, of
+        self.layer = unit.layer
+
+    def constant(self, key: str) -> Array:
+        """A buffer as it was loaded, in fp32 on the host."""
+        return self._of.constants[self.blocks[key].tensors[0].name]
 
     def _start(self, block: FusedParam) -> int:
         return block.span.start - self._spans[block.role].start
@@ -120,10 +125,11 @@ class OpenParamGroup:
 class Weights:
     def __init__(
         self, ops: Ops, flats: Mapping[Role, Flat], gradients: Flat | None, widened: Array | None,
-        band_rows: int | None = None,
+        band_rows: int | None = None, constants: Mapping[str, Array] | None = None,
     ) -> None:  # fmt: skip
         """With `band_rows` a token table is opened in bands, apart from the rest of its unit."""
         self.ops, self.flats, self.gradients, self.widened = ops, flats, gradients, widened
+        self.constants = {} if constants is None else constants
         self.bands = cache(lambda unit: dict(bands(unit, band_rows)) if band_rows else {})
         """The rows of each, with their place."""
         self.spans = cache(lambda unit: beside_table(unit) if band_rows else unit.spans)

@@ -320,7 +320,7 @@ class _Shift:
         own, ledger = self._own, self._own.ledger
         if not ledger.is_open:
             return False
-        if ledger.merger:
+        if ledger.merger not in (0, own.number):  # Its own claim is left from a merge that came to nothing.
             waited = own.unchanged("merger", (ledger.merger, ledger.last.number))
             usual = 3 * ledger.merge_seconds + 2 * self._step_seconds + 0.1 * own.seat.patience
             return waited > (usual if ledger.parcel_seconds else 30 * own.seat.patience)

@@ -108,6 +108,7 @@ class _Restorer:
         self._engine.state.load_weights(_WeightedSum(sources, job.sync_groups / saved), readers)
         self._check(readers, weights, *sources)
         self._engine.strategy.average()
+        self._engine.state.load_constants(_Summed(checkpoint, MODEL), self._readers(shared=True))
 
     def load(self, spec: StateSpec, replica: int) -> None:
         engine = self._engine

@@ -103,13 +103,12 @@ class StripeExchange:
         self.failure: HpcoptError | None = None
         """Why this rank could not read its state. It still takes its turns, so that nobody is left waiting."""
         place, member = engine.lockstep.rank, 0 if engine.strategy.lockstep else engine.part.member
-        writers = self._world.allgather((place, member))
+        writers, split = self._world.allgather((place, member)), engine.part.split()
         announced: list[list[tuple[int, ...]]] = [[] for _ in writers]
         for piece in pieces(engine.part, datasets, stripes):
             their_place, their_member = writers[piece.writer]
-            if (piece.spec.sharded or their_place == place) and (
-                their_member == member or not piece.spec.shared
-            ):
+            is_nearest = split.sharing(their_place, piece.span) == split.sharing(place, piece.span)
+            if (piece.spec.sharded or is_nearest) and (their_member == member or not piece.spec.shared):
                 self._sends[piece.turn].append(piece)
                 if piece.writer != self._world.rank:
                     announced[piece.writer].append((piece.turn, *piece.patch))

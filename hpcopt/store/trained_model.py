@@ -28,6 +28,7 @@ from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.first_weights import FirstWeights
 from hpcopt.store.hf.merged import Merged, QuantisedBase, fingerprint_of
 from hpcopt.store.hf.source import NOTES_KEY, BaseNotes, ModelSource, NoModelError, check_revision, find_model
+from hpcopt.store.hf.untrained import may_have_untrained
 from hpcopt.store.hf.weights import EMBEDDING, HEAD, as_stored, base_weights, notes_on_weights, stored_weights
 from hpcopt.store.pool_inspection import read_ledger
 from hpcopt.store.run_folder import BEST, SUMMARY, behind_best, has_finished, named_by_user
@@ -65,6 +66,15 @@ class TrainedModel:
     @property
     def has_vision_part(self) -> bool:
         return multimodal.MARK in self.config and not self.settings.from_scratch
+
+    @property
+    def has_two_classes(self) -> bool:
+        return self.has_vision_part and multimodal.WRAPPERS[self.config[multimodal.MARK]].loads_as_text
+
+    @property
+    def has_untrained_parts(self) -> bool:
+        """Which only the original's files hold."""
+        return may_have_untrained(self.config) and not self.settings.from_scratch
 
     @property
     def table(self) -> TensorTable:
@@ -229,7 +239,7 @@ def _kept_best(run: Path) -> Path | None:
 def _on_base(model: TrainedModel, base: str | None, revision: str | None) -> TrainedModel:
     if base is None and revision is None:
         return model
-    if not (model.has_adapters or (model.checkpoint and model.has_vision_part)):
+    if not (model.has_adapters or (model.checkpoint and model.has_untrained_parts)):
         ignored = "--base" if base else "--revision"
         raise InputError(f"{ignored} would be ignored: {model.name} has no adapters. Drop it.")
     notes = BaseNotes.of(model.config)

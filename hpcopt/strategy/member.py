@@ -9,9 +9,10 @@ from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Access, Flat, PartialFlat, walk
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.comm.transport import Transport
 from hpcopt.config.groups.strategy import StrategyConfig
-from hpcopt.layout.spans import Gapless, Span, intersect, shares
+from hpcopt.layout.spans import Gapless, Span, intersect
 from hpcopt.optim.gradient_sum import gather_shares
 from hpcopt.optim.local import Trained
 
@@ -28,7 +29,7 @@ class Member:
     """The ranks that exchange this same share, one in each replica."""
     transport: Transport
     """Among the peers."""
-    group: Transport
+    group: SumGroups
     """Among the ranks of the sync group that hold this same shard."""
     state: Trained
     all_buckets: Sequence[Span]
@@ -48,7 +49,7 @@ class Member:
     @cached_property
     def buckets(self) -> list[Span]:
         """This rank's share."""
-        return shares(self.all_buckets, self.group.size, self.group.rank)
+        return self.group.shares(self.all_buckets)
 
     @cached_property
     def owned(self) -> list[Span]:
@@ -94,7 +95,7 @@ class Member:
 
     def gather(self, weights: Flat) -> None:
         """Fills in the rest of that, from the other ranks' shares."""
-        if self.group.size > 1 and not self.gathered_on_use:
+        if not self.gathered_on_use:
             gather_shares(weights, self.all_buckets, self.group)
 
     def publish(self) -> None:

@@ -16,7 +16,6 @@ def spec(family="llama", **changes):
     [
         ({"model_type": "falcon"}, "'falcon', and hpcopt trains .*Gemma2"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "attention sinks"),
-        ({"model_type": "qwen3_5", "text_config": {"attn_output_gate": True}}, "linear attention.*gated"),
         ({"model_type": "deepseek_v3", "n_shared_experts": 1}, "latent attention, shared experts"),
         ({"model_type": "gemma4", "text_config": {"num_kv_shared_layers": 2}}, "head size.*shared between"),
         ({"family": "gemma2", "hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
@@ -28,7 +27,11 @@ def spec(family="llama", **changes):
         ({"family": "smollm3", "no_rope_layers": [1, 0]}, "each of 3 layers"),
         ({"model_type": None}, "model_type is None"),
         ({"num_local_experts": 8}, "llama.*experts"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config is of gptq"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "pack-quantized"}},
+            r"compressed-tensors \(pack-quantized\)",
+        ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1}, "above 1"),

@@ -46,7 +46,7 @@ def test_known_sizes():
     qwen = boxes(preset("qwen3-4b"), 2, 1)
     assert [qwen[name][0].size for name in ("q_proj", "k_proj", "up_proj")] == [2048, 512, 4864]
     llama = Shard.of(preset("llama-3.1-70b"), 8, 5)
-    assert (llama.query_heads.size, llama.kv_heads.size, llama.intermediate.size) == (8, 1, 3584)
+    assert (llama.query_heads.size, llama.kv_heads.size) == (8, 1)
 
 
 def test_vocabulary_shards_are_multiples_of_eight():

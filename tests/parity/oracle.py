@@ -23,10 +23,13 @@ def save_random_model(folder, config, dtype=torch.float32, **save_options):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.add_(0.2 * torch.randn_like(parameter))
             if name.endswith("A_log"):  # Heads that forget at once would leave the state untested.
                 parameter.sub_(4.0)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer.add_(0.1 * torch.randn_like(buffer))
     model.to(dtype).save_pretrained(folder, **save_options)
     return write_config(folder, config)
 

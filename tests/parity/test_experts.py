@@ -8,6 +8,7 @@ import transformers
 
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
+from hpcopt.model.moe.experts import TARGETS
 from tests.parity.oracle import load, save_random_model, whole_batch
 from tests.support.inside import first_gradient, relative_error
 from tests.support.mixtures import MIXTURES
@@ -29,11 +30,22 @@ def their_losses(model):
         torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in ROWS], True, -100)
         for key in ("input_ids", "labels")
     )
-    out = model(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_router_logits=True)
-    picks = torch.stack(out.router_logits)[:, ids.ravel() >= 0].topk(model.config.num_experts_per_tok).indices
-    shares = torch.nn.functional.one_hot(picks, model.config.num_experts).double().mean((1, 2))
+    routers, routed = [m for m in model.modules() if type(m).__name__.endswith("Router")], []
+    hooks = [router.register_forward_hook(lambda _, __, out: routed.append(out)) for router in routers]
+    balances = hasattr(model.config, "router_aux_loss_coef")
+    out = model(input_ids=ids.clamp(min=0), attention_mask=(ids >= 0).long(), output_router_logits=balances)
+    for hook in hooks:
+        hook.remove()
+    scores, _, picks = (torch.stack(each)[:, ids.ravel() >= 0] for each in zip(*routed, strict=True))
+    shares = torch.nn.functional.one_hot(picks, scores.shape[-1]).double().mean((1, 2))
     loss = torch.nn.functional.cross_entropy(out.logits[:, :-1].flatten(0, 1), labels[:, 1:].ravel())
-    return loss, out.aux_loss, shares
+    squares = [x.logsumexp(-1).square().mean() for x in (scores, out.logits[:, :-1][labels[:, 1:] >= 0])]
+    return loss, out.aux_loss if balances else torch.zeros(()), shares, *squares
+
+
+def balancing_weight(family):
+    """transformers has no such loss for the others."""
+    return 0.3 if "router_aux_loss_coef" in MIXTURES[family] else 0.0
 
 
 def by_expert(name, x, family, experts):
@@ -43,9 +55,14 @@ def by_expert(name, x, family, experts):
     name = name.replace(".mlp.", ".block_sparse_moe.") if family == "mixtral" else name
     layer, stacked, rest = name.partition(".experts.")
     if not stacked:
-        yield name, x
+        yield name, x[:, 0] if name.endswith("conv1d.weight") else x
         return
     parts, half = (gate, up) if rest.startswith(("gate_up", "base_layer")) else (down,), ""
+    if family == "gpt_oss":
+        for expert, index in np.ndindex(experts, len(parts)):
+            kind = "bias" if rest.endswith("bias") else "weight"
+            yield f"{layer}.experts.{expert}.{parts[index]}.{kind}", x[expert, ..., index :: len(parts)].T
+        return
     if "lora_A" in rest:
         x, half = x.reshape(experts, -1, x.shape[1]), ".lora_A"
     elif "lora_B" in rest:
@@ -59,11 +76,12 @@ def by_expert(name, x, family, experts):
 def assert_same_gradient(train, family, theirs, weight, ranks, **values):
     values = whole_batch(train, ROWS, LENGTH, max_steps=None, epochs=1.0, **values)
     loss, gradients = train.cluster.run(ranks, first_gradient, train.settings(**values))[0]
-    expected, balancing, _ = their_losses(theirs)
+    expected, balancing, shares, of_routers, of_head = their_losses(theirs)
+    z_losses = values.get("router_z_loss", 0) * of_routers + values.get("z_loss", 0) * of_head
     theirs.zero_grad()
-    (expected + weight * balancing).backward()
+    (expected + weight * balancing + z_losses).backward()
     trained = [(name, p.grad.numpy()) for name, p in theirs.named_parameters() if p.requires_grad]
-    wanted = dict(pair for each in trained for pair in by_expert(*each, family, theirs.config.num_experts))
+    wanted = dict(pair for each in trained for pair in by_expert(*each, family, shares.shape[1]))
     assert gradients.keys() == wanted.keys()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
     unpicked = [name for name in wanted if not wanted[name].any()]
@@ -85,18 +103,21 @@ def test_gradients_five_steps_and_the_export(train, cluster, tmp_path, family, r
     folder = save_random_model(tmp_path / "model", MIXTURES[family])
     model, values = load(folder), {"model": folder, **layout}
     assert_same_gradient(train, family, model, 0.0, ranks, **values)
-    assert_same_gradient(train, family, model, 0.3, ranks, router_loss_weight=0.3, **values)
+    weight = balancing_weight(family)
+    z_losses = {"z_loss": 0.05, "router_z_loss": weight / 3}
+    assert_same_gradient(train, family, model, weight, ranks, router_loss_weight=weight, **z_losses, **values)
 
-    run = train(ranks, **whole_batch(train, ROWS, LENGTH, router_loss_weight=0.3, **values, **STEPS))
+    run = train(ranks, **whole_batch(train, ROWS, LENGTH, router_loss_weight=weight, **values, **STEPS))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.0)
     assert len(run.metrics) == 5
     for line in run.metrics:
         optimizer.zero_grad()
-        loss, balancing, shares = their_losses(model)
-        (loss + 0.3 * balancing).backward()
+        loss, balancing, shares, *_ = their_losses(model)
+        (loss + weight * balancing).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
         optimizer.step()
-        assert [line["loss"], line["router_loss"]] == pytest.approx([loss.item(), balancing.item()], abs=1e-4)
+        assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert not weight or line["router_loss"] == pytest.approx(balancing.item(), abs=1e-4)
         assert line["grad_norm"] == pytest.approx(norm, rel=1e-4)
         assert line["expert_load"] == pytest.approx(shares.mean(0).tolist(), abs=1e-6)
         assert line["max_expert_load"] == pytest.approx(shares.max().item(), abs=1e-6)
@@ -125,10 +146,20 @@ def test_adapters_on_experts_are_exported_and_continued(train, cluster, tmp_path
 @every_family
 def test_an_adapter_on_attention_that_peft_saved(train, tmp_path, family):
     base = save_random_model(tmp_path / "base", MIXTURES[family])
-    config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    targets = [
+        name
+        for name in read_spec(MIXTURES[family], family).targets
+        if name not in TARGETS and name != "o_proj"
+    ]
+    config, weight = (
+        peft.LoraConfig(r=3, target_modules=targets, init_lora_weights=False),
+        balancing_weight(family),
+    )
     theirs = peft.get_peft_model(load(base), config)
     theirs.save_pretrained(tmp_path / "adapter")
-    assert_same_gradient(train, family, theirs, 0.3, 1, model=tmp_path / "adapter", router_loss_weight=0.3)
+    assert_same_gradient(
+        train, family, theirs, weight, 1, model=tmp_path / "adapter", router_loss_weight=weight
+    )
 
 
 def test_qlora_quantises_the_experts_and_not_the_router(train, cluster, tmp_path):

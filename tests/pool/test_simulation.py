@@ -50,6 +50,11 @@ def test_the_simulation_finds_a_flawed_protocol(flaw):
             random_history(seed)
 
 
+@pytest.mark.parametrize("seed", [3390, 7929])
+def test_a_job_whose_merge_came_to_nothing_does_not_wait_for_itself(seed):
+    assert random_history(seed).ledger.finished
+
+
 def calm_history(length, *steps):
     history = History(0, length, TERMS)
     for step in steps:

@@ -17,7 +17,8 @@ def first_gradient(world, values, reference=None):
         sequences = min(job.settings.global_batch_size, session.sequences)
         mine = share(sequences, job.grid.dp, engine.part.position.replica)
         outcome = engine.gradient(session.corpus.train.__getitem__, mine, 1)
-        boxes = list(engine.state.dump(engine.state.trained.gradients, engine.part.replica_share))
+        boxes = list(engine.state.dump(engine.state.trained.gradients, engine.part.lockstep_share))
+        boxes = [box for box in boxes if not box[0].is_buffer]
         scale = engine.gradient_scale(outcome)
         engine.close()
     gradients = {}

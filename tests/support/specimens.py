@@ -28,6 +28,20 @@ def _config(family, **changes):
     return small_config(family, **{"pad_token_id": 3, "eos_token_id": 2, "bos_token_id": 1} | changes)
 
 
+GEMMA4 = _config(
+    "gemma4_text",
+    num_hidden_layers=4,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    sliding_window=9,
+    global_head_dim=16,
+    rms_norm_eps=0.1,  # With 1e-6, transformers differs from itself by 1e-3 in five steps.
+    hidden_size_per_layer_input=0,
+    final_logit_softcapping=2.0,
+    rope_parameters={
+        "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 50.0},
+    },
+)
 SPECIMENS = {
     "llama": _config("llama", rope_theta=100.0, rope_scaling=YARN | {"truncate": False}, **_BIASES),
     "gemma2": _config("gemma2", attn_logit_softcapping=1.5, **_GEMMA),
@@ -65,6 +79,19 @@ SPECIMENS = {
         linear_key_head_dim=12,
         linear_value_head_dim=20,
         rms_norm_eps=1e-4,  # With less, or with narrower heads, transformers differs from itself by 3e-4 in five steps.
+    ),
+    "gemma4": GEMMA4
+    | {
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": 70,
+    },
+    "ministral3": _config(
+        "ministral3",
+        rope_parameters=YARN
+        | {"rope_theta": 100.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3},
     ),
     "granite": _config("granite", logits_scaling=3.0, tie_word_embeddings=True, **_MULTIPLIERS, **_BIASES),
 }

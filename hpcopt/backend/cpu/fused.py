@@ -240,12 +240,25 @@ class FusedOps(FusedExperts, FusedRecurrent):
         packed = self._paired(args.qkv), self._d_keys, shares, args.heads.kv, args.heads.dim
         self._run("unpack_d_keys", self._parts(args.qkv), *packed, d_qkv)
 
+    def add_sinks(self, out: Array, lse: Array, sinks: Array) -> None:
+        self._run("add_sinks", self._parts(out), out, lse, sinks)
+
+    def sinks_backward(self, d_out: Array, out: Array, lse: Array, sinks: Array, d_sinks: Array) -> None:
+        self._run("sinks_backward", min(self._threads, self._parts(out)), d_out, out, lse, sinks, d_sinks)
+
     def cached_attention(
-        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
-    ) -> None:
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array, lse: Array = None
+    ) -> None:  # fmt: skip
         parts, layout = min(self._most_parts, len(qkv) * heads.queries) or 1, (heads.kv, heads.dim)
         scores = window, heads.score_scale, heads.cap
-        self._run("cached_attention", parts, qkv, *layout, cache, rows.edges, *scores, out, self._tiles)
+        self._run("cached_attention", parts, qkv, *layout, cache, rows.edges, *scores, out, lse, self._tiles)
+
+    def join_latent(
+        self, queries: Array, keys_values: Array, shared: Array, qkv: Array, dim: int, interleaved: bool, inverse: bool
+    ) -> None:  # fmt: skip
+        self._run(
+            "join_latent", self._parts(qkv), queries, keys_values, shared, qkv, dim, interleaved, inverse
+        )
 
     def swiglu(self, gate_up: Array, out: Array, gelu: bool = False) -> None:
         self._run("swiglu", self._parts(gate_up), gate_up, out, gelu)
@@ -265,9 +278,10 @@ class FusedOps(FusedExperts, FusedRecurrent):
         scale: float | None,
         loss: Array,
         cap: float = 0.0,
+        z_weight: float = 0.0,
     ) -> None:
         parts = 1 if scale is None else self._parts(logits)
-        gradient = (False, 0.0, cap) if scale is None else (True, scale, cap)
+        gradient = scale is not None, scale or 0.0, cap, z_weight
         self._run(
             "cross_entropy", parts, logits, targets, first_token, stats, len(stats), *gradient, self._sums
         )

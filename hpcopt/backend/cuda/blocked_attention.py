@@ -41,8 +41,7 @@ class BlockedAttention:
     ) -> None:
         self._launch, self._cublas = kernels.launch, cublas
         self._dtype, self._heads = workload.dtype, workload.heads
-        """The heads are those of the latest call. The layers' may differ in size, but not in number."""
-        self._group = workload.heads.queries // workload.heads.kv
+        """The heads are those of the latest call."""
         self._tile_tokens = tile_tokens or next(
             tokens for tokens in TILE_TOKENS if Tiling(workload, tokens).nbytes <= work.nbytes
         )
@@ -50,6 +49,10 @@ class BlockedAttention:
         self._at = lay_out(Tiling(workload, self._tile_tokens).parts(), address(work))
         if workload.dtype == FP32:
             self._at.update(weights=self._at["scores"], d_scores=self._at["d_weights"])
+
+    @property
+    def _group(self) -> int:
+        return self._heads.queries // self._heads.kv
 
     def _tiles(self, examples: Examples, window: int) -> Iterator[Tile]:
         edges = examples.edges.tolist()

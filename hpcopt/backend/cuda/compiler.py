@@ -7,6 +7,7 @@ from hpcopt.backend.cpu.cache import cached
 from hpcopt.backend.cuda.libraries import cupy
 from hpcopt.backend.cuda.scratch import CACHE_TILE
 from hpcopt.backend.ops import GELU_CUBIC, GELU_LINEAR, NF4_BLOCK, NF4_VALUES
+from hpcopt.backend.ops.recurrent import CHUNK, MOST_TAPS, UNIT_EPS
 from hpcopt.layout.buffers import PRECISIONS, DType
 from hpcopt.layout.codec import INT_BLOCK, TINY_BITS, TOPK_BLOCK
 from hpcopt.layout.moments import CUT_BITS, DITHER, MOMENT_BLOCK, NAN_CODE
@@ -36,6 +37,9 @@ def source(dtype: DType, aligned: bool) -> str:
         "DITHER": f"{DITHER}u",
         "GELU_LINEAR": f"{GELU_LINEAR!r}f",
         "GELU_CUBIC": f"{GELU_CUBIC!r}f",
+        "CHUNK": CHUNK,
+        "MOST_TAPS": MOST_TAPS,
+        "UNIT_EPS": f"{UNIT_EPS!r}f",
         "NF4_BLOCK": NF4_BLOCK,
         "NF4_VALUES": ", ".join(f"{value!r}f" for value in NF4_VALUES.tolist()),
     }

@@ -178,23 +178,51 @@ class FusedLayers:
 
     def rope(self, qkv: Array, heads: Heads, positions: Array, table: Array, inverse: bool = False) -> None:
         threads, arrays = row_threads(heads.rotated_width // 2), (address(qkv), address(table))
-        rest = heads.queries + heads.kv, heads.dim, heads.width, address(positions), -1.0 if inverse else 1.0
+        rest = heads.queries + heads.kv, heads.dim, pitch(qkv), address(positions), -1.0 if inverse else 1.0
         self._launch(
-            "rope", qkv.dtype, len(qkv), threads, arrays, table.shape[1] // 2, *rest, pitch=heads.dim
+            "rope",
+            qkv.dtype,
+            len(qkv),
+            threads,
+            arrays,
+            table.shape[1] // 2,
+            *rest,
+            pitch=heads.dim | pitch(qkv),
         )
 
-    def cached_attention(
-        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
-    ) -> None:
-        grid, arrays = (len(qkv), heads.queries), (address(qkv), address(cache), address(out))
-        rest = (
-            heads.queries,
-            heads.kv,
-            address(rows.device_edges),
-            int(window),
-            float(heads.score_scale),
-            float(heads.cap),
+    def join_latent(
+        self, queries: Array, keys_values: Array, shared: Array, qkv: Array, dim: int, interleaved: bool, inverse: bool
+    ) -> None:  # fmt: skip
+        parts, heads = (queries, keys_values, shared), queries.shape[1] // dim
+        arrays = *map(address, parts), address(qkv), *map(pitch, parts)
+        rest = heads, keys_values.shape[1] // heads, shared.shape[1], int(interleaved), int(inverse)
+        self._launch(
+            "join_latent", qkv.dtype, len(qkv), row_threads(VECTOR * heads * dim), (), dim, *arrays, *rest
         )
+
+    def add_sinks(self, out: Array, lse: Array, sinks: Array) -> None:
+        (tokens, width), stride = out.shape, pitch(out)
+        rest = width // len(sinks), len(sinks), stride, address(lse), pitch(lse), address(sinks)
+        self._launch("add_sinks", out.dtype, tokens, row_threads(width), (address(out),), *rest, pitch=stride)
+
+    def sinks_backward(self, d_out: Array, out: Array, lse: Array, sinks: Array, d_sinks: Array) -> None:
+        (tokens, heads), arrays, strides = (
+            lse.shape,
+            (address(d_out), address(out)),
+            pitch(d_out) | pitch(out),
+        )
+        shares, threads = min(PARTIAL_SUMS, ceil_div(tokens, WARP)), SUM_WARPS * WARP
+        rest = tokens, pitch(d_out), pitch(out), address(lse), pitch(lse), address(sinks), self._work
+        dim, sums = out.shape[1] // heads, (self._work, 1, heads, shares, address(d_sinks))
+        self._launch("sinks_backward", out.dtype, (shares, heads), threads, arrays, dim, *rest, pitch=strides)
+        self._launch("add_column_sums", out.dtype, ceil_div(heads, WARP), threads, (), heads, *sums)
+
+    def cached_attention(
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array, lse: Array = None
+    ) -> None:  # fmt: skip
+        grid, arrays = (len(qkv), heads.queries), (address(qkv), address(cache), address(out))
+        scores = address(rows.device_edges), int(window), float(heads.score_scale), float(heads.cap)
+        rest = heads.queries, heads.kv, *scores, qkv.shape[1], cache.shape[1], address(lse)
         self._launch("cached_attention", qkv.dtype, grid, CACHE_TILE, arrays, heads.dim, *rest)
 
     def swiglu(self, gate_up: Array, out: Array, gelu: bool = False) -> None:
@@ -224,11 +252,12 @@ class FusedLayers:
         scale: float | None,
         loss: Array,
         cap: float = 0.0,
+        z_weight: float = 0.0,
     ) -> None:
         rows = len(logits)
         rest = address(targets), int(first_token), address(stats), len(stats), rows, float(scale or 0)
         blocks = 1 if scale is None else 1 + rows
-        self._on_logits("cross_entropy", logits, blocks, *rest, float(cap), address(loss))
+        self._on_logits("cross_entropy", logits, blocks, *rest, float(cap), float(z_weight), address(loss))
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         self._on_logits("argmax", logits, len(logits), int(first_token), address(best))

@@ -21,12 +21,13 @@ from hpcopt.backend.ops.core import (
     Nf4Matrix,
     SgdStep,
 )
-from hpcopt.backend.ops.experts import ExpertOperations, Groups, Routing
+from hpcopt.backend.ops.experts import MOST_GROUPS, ExpertOperations, Gating, Glu, Groups, Routing
 from hpcopt.backend.ops.recurrent import RecurrentOperations
 
 __all__ = [
     "GELU_CUBIC",
     "GELU_LINEAR",
+    "MOST_GROUPS",
     "NF4_BLOCK",
     "NF4_VALUES",
     "OPERATIONS",
@@ -36,6 +37,8 @@ __all__ = [
     "CacheRows",
     "DropoutMask",
     "Examples",
+    "Gating",
+    "Glu",
     "Groups",
     "Heads",
     "Nf4Matrix",

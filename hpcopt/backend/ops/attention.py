@@ -57,7 +57,7 @@ class AttentionArgs(NamedTuple):
     """How many tokens a query sees, itself included; 0 is all."""
     out: Array
     lse: Array
-    """fp32 [tokens, queries], the log of each softmax's denominator. Only the provider that wrote it reads it."""
+    """fp32 [tokens, queries], the natural logarithm of each softmax's denominator."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,17 @@ class AttentionOperations(Protocol):
         """Rotates queries and keys in place, pairing feature i with i + n / 2; `inverse` is the backward.
 
         `table` is fp32 [positions, n]: the cosines, then the sines. A head's features past n stay.
+        `qkv` may be a column slice.
+        """
+
+    def join_latent(
+        self, queries: Array, keys_values: Array, shared: Array, qkv: Array, dim: int, interleaved: bool, inverse: bool
+    ) -> None:  # fmt: skip
+        """Makes `qkv` of latent attention's parts, which may be column slices. `inverse` is the backward.
+
+        A head of `queries` ends with the features that turn. A head of `keys_values` has a key without them and then a
+        value; `shared` has them for all keys. In `qkv` they come first, if `interleaved` with the even before the odd,
+        and zeros fill up each value.
         """
 
     def attention(self, args: AttentionArgs) -> None:
@@ -109,10 +120,20 @@ class AttentionOperations(Protocol):
     def attention_backward(self, args: AttentionArgs, d_out: Array, d_qkv: Array) -> None:
         """Overwrites `d_qkv`."""
 
+    def add_sinks(self, out: Array, lse: Array, sinks: Array) -> None:
+        """Changes attention's results as if each head had one more key, with that score and a value of zero.
+
+        `attention_backward` then holds as it is. `out` and `lse` may be column slices, here and in the backward.
+        """
+
+    def sinks_backward(self, d_out: Array, out: Array, lse: Array, sinks: Array, d_sinks: Array) -> None:
+        """Adds to `d_sinks`."""
+
     def cached_attention(
-        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
-    ) -> None:
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array, lse: Array = None
+    ) -> None:  # fmt: skip
         """Each token's queries attend to the last `window` of its `rows` (0 is all).
 
-        A row of `cache` holds a token's keys, then its values. Those in `qkv` are not read.
+        A row of `cache` starts with a token's keys and ends with its values, which may be the same columns.
+        `qkv` need hold only the queries.
         """

@@ -214,11 +214,13 @@ class CoreOperations(Protocol):
         scale: float | None,
         loss: Array,
         cap: float = 0.0,
+        z_weight: float = 0.0,
     ) -> None:
         """Adds the rows' losses to fp64 `loss[0]`, from every shard's `stats` [shards, rows, 2].
 
         With a `scale`, writes scale * (softmax - one-hot) over `logits`. Every row has a target.
         With a `cap`, that gradient goes on through the `soft_cap` that made the logits.
+        The gradient, though not `loss`, also has that of `z_weight` times the square of a row's log-sum-exp.
         """
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:

@@ -14,6 +14,7 @@ from typing import Protocol
 from hpcopt.backend.ops.core import Array
 
 CHUNK = 64
+MOST_TAPS = 8
 UNIT_EPS = 1e-6
 """Added to the squared length of q and k."""
 

@@ -1,6 +1,7 @@
 """The cases of attention's operations."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from hpcopt.backend.ops import (
     AttentionArgs,
     CacheRows,
     Examples,
+    Heads,
 )
-from hpcopt.backend.probes.base import Case, CaseMaker, Host, call
+from hpcopt.backend.probes.base import Case, CaseMaker, ColumnSlice, Host, call
 from hpcopt.integers import ceil_div
-from hpcopt.layout.buffers import INT32
+from hpcopt.layout.buffers import FP32, INT32
 
 
 class AttentionCases(CaseMaker):
@@ -38,6 +40,29 @@ class AttentionCases(CaseMaker):
             angles = self.positive(11, pairs) * 3
             table = np.hstack([np.cos(angles), np.sin(angles)])
             yield call("rope", self.qkv(), self.heads, self.indices(11), table, inverse)
+        queries = ColumnSlice(self.qkv(), slice(self.heads.query_width))
+        yield call("rope", queries, Heads(self.heads.queries, 0, self.heads.dim), self.indices(11), table)
+
+    def join_latent(self) -> Iterator[Case]:
+        heads, dim = min(3, self.heads.queries), self.heads.dim
+        turning, values = 2 * ceil_div(dim, 6), ceil_div(2 * dim, 3)
+        widths = heads * dim, heads * (dim - turning + values), turning
+        for flags in product((False, True), repeat=2):
+            parts = (self.matrix(self.tokens, width, 3, False, self.dtype) for width in widths)
+            yield call("join_latent", *parts, self.noise(self.tokens, 3 * heads * dim), dim, *flags)
+
+    def sink_state(self, margin: int) -> tuple[ColumnSlice, ColumnSlice, ColumnSlice, Host]:
+        """`d_out`, `out`, `lse` and `sinks`."""
+        tokens, heads = self.tokens, self.heads
+        d_out, out = (self.matrix(tokens, heads.query_width, margin, False, self.dtype) for _ in range(2))
+        return d_out, out, self.matrix(tokens, heads.queries, margin, False, FP32), self.noise(heads.queries)
+
+    def add_sinks(self) -> Iterator[Case]:
+        yield from (call("add_sinks", *self.sink_state(margin)[1:]) for margin in (0, 3))
+
+    def sinks_backward(self) -> Iterator[Case]:
+        for margin in (0, 3):
+            yield call("sinks_backward", *self.sink_state(margin), self.fp32(self.heads.queries))
 
     def scored(self, *shape: int) -> Host:
         """Queries and keys whose scores are of the order of 1, whatever their scale."""
@@ -52,7 +77,7 @@ class AttentionCases(CaseMaker):
             lse = self.fp32(self.tokens, self.heads.queries)
             args = AttentionArgs(qkv, self.heads, examples, window, out, lse)
             calls = ("attention", args), ("attention_backward", args, d_out, self.qkv())
-            yield Case(calls, private=lse, rounds_midway=True)
+            yield Case(calls, rounds_midway=True)
 
     def cached_attention(self) -> Iterator[Case]:
         """Sequences that span two tiles of keys, a part of one, and a single key."""
@@ -62,3 +87,6 @@ class AttentionCases(CaseMaker):
         inputs = self.scored(len(edges), heads.width), heads, cache, CacheRows(edges, edges)
         for window in self.sizes.windows:
             yield call("cached_attention", *inputs, window, self.noise(len(edges), heads.query_width))
+        queries, out = (self.scored(len(edges), heads.query_width) for _ in range(2))
+        inputs = queries, heads, self.scored(longest + 2, heads.kv * heads.dim), CacheRows(edges, edges)
+        yield call("cached_attention", *inputs, 0, out, self.fp32(len(edges), heads.queries))

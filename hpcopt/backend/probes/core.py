@@ -180,7 +180,9 @@ class CoreCases(CaseMaker):
                 ReferenceOps().soft_cap(logits[0], cap)
             ReferenceOps().logit_stats(*logits, stats[-1])
             yield call("cross_entropy", *logits, stats, scale, np.full(1, 3.0), cap)
-        yield call("cross_entropy", self.padded(logits[0]), *logits[1:], stats, scale, np.full(1, 3.0), cap)
+        yield call(
+            "cross_entropy", self.padded(logits[0]), *logits[1:], stats, scale, np.full(1, 3.0), cap, 0.1
+        )
 
     def argmax(self) -> Iterator[Case]:
         logits = self.logits()[0]

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from hpcopt.backend.ops import Array, AttentionArgs, CacheRows, Examples, Heads
-from hpcopt.backend.reference.common import ArrayOps, store, wide
+from hpcopt.backend.reference.common import ArrayOps, add_to, store, wide
 
 BLOCK = 64
 
@@ -75,13 +75,42 @@ class AttentionOps(ArrayOps):
         for target, gradient in zip(_columns(d_qkv, heads), (d_q, d_k, d_v), strict=True):
             store(target, _by_token(gradient))
 
+    def add_sinks(self, out: Array, lse: Array, sinks: Array) -> None:
+        with_sinks = self.xp.logaddexp(lse, wide(sinks))
+        store(out, wide(out) * self.xp.exp(lse - with_sinks).repeat(out.shape[1] // len(sinks), axis=1))
+        store(lse, with_sinks)
+
+    def sinks_backward(self, d_out: Array, out: Array, lse: Array, sinks: Array, d_sinks: Array) -> None:
+        expected = (wide(d_out) * wide(out)).reshape(*lse.shape, out.shape[1] // len(sinks)).sum(axis=2)
+        add_to(d_sinks, -(self.xp.exp(wide(sinks) - lse) * expected).sum(axis=0))
+
     def cached_attention(
-        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array
-    ) -> None:
-        queries, half = _by_head(_columns(qkv, heads)[0], heads), heads.kv * heads.dim
+        self, qkv: Array, heads: Heads, cache: Array, rows: CacheRows, window: int, out: Array, lse: Array = None
+    ) -> None:  # fmt: skip
+        queries, width = _by_head(_columns(qkv, heads)[0], heads), heads.kv * heads.dim
         for token, (start, stop) in enumerate(rows.edges.tolist()):
             seen = cache[max(start, stop - window) if window else start : stop]
-            k, v = _by_head(seen[:, :half], heads), _by_head(seen[:, half:], heads)
+            k, v = _by_head(seen[:, :width], heads), _by_head(seen[:, -width:], heads)
             scores = self._scores(queries[:, :, token : token + 1], k, heads)
-            weights = self.xp.exp(scores - scores.max(axis=3, keepdims=True))
-            store(out[token], weights @ v / weights.sum(axis=3, keepdims=True))
+            weights = self.xp.exp(scores - (peak := scores.max(axis=3, keepdims=True)))
+            store(out[token], weights @ v / (total := weights.sum(axis=3, keepdims=True)))
+            if lse is not None:
+                store(lse[token], peak + self.xp.log(total))
+
+    def join_latent(
+        self, queries: Array, keys_values: Array, shared: Array, qkv: Array, dim: int, interleaved: bool, inverse: bool
+    ) -> None:  # fmt: skip
+        xp, (tokens, turning), heads = self.xp, shared.shape, queries.shape[1] // dim
+        q, kv = (wide(x).reshape(tokens, heads, x.shape[1] // heads) for x in (queries, keys_values))
+        plain, order = dim - turning, xp.arange(turning).reshape(-1, 1 + interleaved).T.ravel()
+        if inverse:
+            q, k, v = wide(qkv).reshape(tokens, 3, heads, dim).swapaxes(0, 1)
+            store(queries, xp.concatenate([q[..., turning:], q[..., order.argsort()]], axis=2))
+            store(keys_values, xp.concatenate([k[..., turning:], v[..., : kv.shape[2] - plain]], axis=2))
+            store(shared, k[..., order.argsort()].sum(axis=1))
+            return
+        joined = xp.zeros((3, tokens, heads, dim), q.dtype)
+        joined[0, ..., :turning], joined[0, ..., turning:] = q[..., plain + order], q[..., :plain]
+        joined[1, ..., :turning], joined[1, ..., turning:] = wide(shared)[:, None, order], kv[..., :plain]
+        joined[2, ..., : kv.shape[2] - plain] = kv[..., plain:]
+        store(qkv, joined.swapaxes(0, 1))

@@ -216,11 +216,12 @@ class LayerOps(ArrayOps):
         scale: float | None,
         loss: Array,
         cap: float = 0.0,
+        z_weight: float = 0.0,
     ) -> None:
         lse = self._log_sum_exp(stats[:, :, 0], axis=0)
         loss += (lse - stats[:, :, 1].sum(axis=0)).astype(np.float64).sum()
         if scale is not None:
-            softmax = self.xp.exp(wide(logits) - lse[:, None])
+            softmax = self.xp.exp(wide(logits) - lse[:, None]) * (1 + 2 * z_weight * lse[:, None])
             slope = 1 - (wide(logits) / cap) * (wide(logits) / cap) if cap else 1
             store(logits, scale * slope * (softmax - self._is_target(logits, targets, first_token)))
 

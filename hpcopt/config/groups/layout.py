@@ -11,6 +11,7 @@ class LayoutConfig(SettingsGroup, group="layout", resume=Resume.LAYOUT):
     tp: int = option(1, "ranks that split each layer", "N", bounds=COUNT, searched=True)
     pp: int = option(1, "pipeline stages; replicas = ranks / (tp x cp x pp)", "N", bounds=COUNT, searched=True)
     cp: int = option(1, "ranks that split the tokens of each micro-batch", "N", bounds=COUNT, searched=True)
+    ep: int = option(1, "replicas that split the experts among them", "N", bounds=COUNT, searched=True)
     tp_uneven: bool = option(False, "split the heads unevenly where --tp does not divide")
     sequence_parallel: bool = option(False, "split norms and residuals over the TP group", searched=True)
     zero_stage: int = option(

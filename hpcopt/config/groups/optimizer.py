@@ -65,6 +65,11 @@ class OptimizerConfig(SettingsGroup, group="optimizer"):
     router_loss_weight: float | None = option(
         None, "weight of the loss that balances experts; 0 is off", "X", bounds=NOT_NEGATIVE,
         default_text="the model's router_aux_loss_coef from scratch, else 0")
+    router_z_loss: float = option(
+        0.0, "weight of the squared log-sum-exp of the routers' logits; 1e-3 is usual", "X", bounds=NOT_NEGATIVE)
+    z_loss: float = option(
+        0.0, "weight of the squared log-sum-exp of the head's logits; 1e-4 is usual", "X", bounds=NOT_NEGATIVE,
+        needs=only_with("objective", "sft"))
     lr_schedule: Literal["cosine", "linear", "constant", "wsd"] = option(
         "cosine", "how the rate falls after the warm-up; wsd holds it, and lowers it linearly at the end",
         default_text="linear from scratch, else cosine")

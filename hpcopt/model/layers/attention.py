@@ -1,14 +1,16 @@
 """Causal grouped-query attention with RoPE, split by heads."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from hpcopt.backend.ops import Array, AttentionArgs, Examples, Heads
 from hpcopt.layout.buffers import FP32, Buffer, DType
+from hpcopt.layout.spans import Span
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import FusedParamSpec, Tuning
-from hpcopt.model.context import Context, Saved
+from hpcopt.layout.tensors import FusedParamSpec, Tensor, Tuning
+from hpcopt.model.context import Cache, Context, Saved
 from hpcopt.model.layers.bias import add_bias, bias_backward, column_biases, row_bias
 from hpcopt.model.layers.context_parallel import attending_heads, exchange_scratch
 from hpcopt.model.layers.linear import Linear, linear_needs, linear_tensors, name_parts
@@ -34,17 +36,35 @@ class Attention(Sublayer):
     clip: float = 0.0
     """Unless it is 0, q, k and v are clamped to this magnitude after their norms."""
     head_dim: int = 0
-    """0 is the model's."""
+    kv_heads: int = 0
+    """0 is the model's, of both."""
     score_scale: float | None = None
     score_cap: float = 0.0
     """As in `Heads`."""
+    sinks: str = ""
+    """The name of a tensor with a score for each query head, which joins its softmax and brings no value."""
     query_parts: ClassVar[int] = 1
     """The head-sized parts that the projection gives for each query head."""
+
+    def _held_kv(self, shard: Shard) -> tuple[int, Span, bool]:
+        """How many KV heads there are, those of the shard, and whether other shards have them too."""
+        spec, queries = shard.spec, shard.query_heads
+        if self.kv_heads in (0, spec.kv_heads):
+            return spec.kv_heads, shard.kv_heads, shard.copies_kv
+        group = spec.heads // self.kv_heads
+        return self.kv_heads, Span(queries.start // group, queries.stop // group), False
 
     def heads(self, shard: Shard) -> Heads:
         """Those that the shard holds."""
         dim = self.head_dim or shard.spec.head_dim
-        return Heads(shard.query_heads.size, shard.kv_heads.size, dim, self.score_scale, self.score_cap)
+        return Heads(
+            shard.query_heads.size, self._held_kv(shard)[1].size, dim, self.score_scale, self.score_cap
+        )
+
+    @property
+    def projections(self) -> int:
+        """How many of q, k and v it makes of its input."""
+        return 3
 
     def projected_width(self, shard: Shard) -> int:
         heads = self.heads(shard)
@@ -53,17 +73,21 @@ class Attention(Sublayer):
     def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[FusedParamSpec]:
         spec, dim = shard.spec, self.heads(shard).dim
         queries = (spec.heads * dim, shard.query_heads.scaled(dim))
-        kv = (spec.kv_heads * dim, shard.kv_heads.scaled(dim))
+        kv_heads, held, copied = self._held_kv(shard)
+        kv = (kv_heads * dim, held.scaled(dim))
         projected = (self.query_parts * queries[0], queries[1].scaled(self.query_parts))
-        qkv = name_parts(self.inputs, (projected, kv, kv))
-        entries = linear_tensors(qkv, "column", spec.hidden, tuning, prefix, shard.copies_kv)
+        qkv = name_parts(self.inputs, (projected, kv, kv)[: self.projections])
+        entries = linear_tensors(qkv, "column", spec.hidden, tuning, prefix, copied and self.projections > 1)
         entries += linear_tensors({self.output: queries}, "row", spec.hidden, tuning, prefix)
         if self.qkv_bias:
-            entries += column_biases(qkv, tuning, prefix, shard.copies_kv)
+            entries += column_biases(qkv, tuning, prefix, copied)
         if self.output_bias:
             entries.append(row_bias(self.output, spec.hidden, tuning, prefix))
         if self.qk_norms:
             entries += self.qk_norms.tensors(shard, dim, tuning, prefix)
+        if self.sinks:
+            scores = Tensor(prefix + self.sinks, (spec.heads,), (shard.query_heads,), "zeros")
+            entries.append(FusedParamSpec(self.sinks, (scores,), "column", tuning.base_role))
         return entries
 
     def needs(self, shard: Shard, tuning: Tuning) -> Needs:
@@ -91,10 +115,17 @@ class Attention(Sublayer):
         heads = self.heads(shard)
         return heads.width - heads.query_width
 
+    def _turning(self, qkv: Array, heads: Heads) -> Iterator[tuple[Array, Heads, Rope]]:
+        if self.rope and self.rope.growth:
+            yield qkv[:, : heads.query_width], replace(heads, kv=0), self.rope
+            yield qkv[:, heads.query_width :], Heads(heads.kv, 0, heads.dim), self.rope.of_keys
+        elif self.rope:
+            yield qkv, heads, self.rope
+
     def _rotate(self, ctx: Context, batch: MicroBatch, qkv: Array, inverse: bool) -> None:
-        if self.rope:
-            heads = self.heads(ctx.shard)
-            ctx.ops.rope(qkv, heads, batch.rope_rows, ctx.rope_tables[self.rope, heads.dim], inverse)
+        heads = self.heads(ctx.shard)
+        for x, turning, rope in self._turning(qkv, heads):
+            ctx.ops.rope(x, turning, batch.rope_rows, ctx.rope_tables[rope, heads.dim], inverse)
 
     def _args(self, ctx: Context, examples: Examples, saved: Saved) -> AttentionArgs:
         return AttentionArgs(
@@ -113,11 +144,10 @@ class Attention(Sublayer):
         return saved["attended"]
 
     def _result_backward(self, ctx: Context, d_result: Array, saved: Saved) -> None:
-        """Turns its gradient into that of attention's output."""
+        """Turns its gradient into that of attention's output, which starts at the same place."""
 
-    def forward_inner(
-        self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, saved: Saved
-    ) -> None:
+    def _project(self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, saved: Saved) -> None:
+        """Makes `qkv`, but for RoPE."""
         projected = self._projected(ctx, qkv := saved["qkv"])
         ctx.linear.forward(unit, self.inputs[0], batch, x, projected, saved.get("qkv_narrow"))
         add_bias(ctx, unit, self.inputs[0], projected)
@@ -126,8 +156,38 @@ class Attention(Sublayer):
             self.qk_norms.forward(ctx, unit, self.heads(ctx.shard), qkv, saved)
         if self.clip:
             ctx.ops.clip(qkv, self.clip, saved["unclipped"])
-        self._rotate(ctx, batch, qkv, inverse=False)
-        ctx.over_examples(batch, lambda examples: ctx.attender.attention(self._args(ctx, examples, saved)))
+
+    def _project_backward(
+        self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, d_qkv: Array, saved: Saved
+    ) -> None:
+        if self.clip:
+            ctx.ops.clip_backward(d_qkv, self.clip, saved["unclipped"])
+        if self.qk_norms:
+            self.qk_norms.backward(ctx, unit, self.heads(ctx.shard), d_qkv, saved)
+        self._split(ctx, d_projected := self._projected(ctx, d_qkv), d_qkv, saved, inverse=True)
+        bias_backward(ctx, unit, self.inputs[0], d_projected)
+        ctx.backward_to_stream(unit, self.inputs[0], batch, x, d_projected, saved.get("qkv_narrow"))
+
+    def _decode(
+        self, ctx: Context, unit: OpenParamGroup, cache: Cache, args: AttentionArgs, saved: Saved
+    ) -> None:
+        qkv, heads, _, window, out, lse = args
+        rows, end = cache.remember(qkv[:, heads.query_width :]), cache.read_prompts(args)
+        if end < len(qkv):
+            ctx.ops.cached_attention(qkv[end:], heads, rows, cache.seen, window, out[end:], lse[end:])
+        if self.sinks:
+            ctx.ops.add_sinks(out, lse, unit.weight(self.sinks))
+
+    def forward_inner(
+        self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, saved: Saved
+    ) -> None:
+        self._project(ctx, unit, batch, x, saved)
+        self._rotate(ctx, batch, saved["qkv"], inverse=False)
+        sinks = unit.weight(self.sinks) if self.sinks else None
+        if ctx.cache:
+            self._decode(ctx, unit, ctx.cache, self._args(ctx, batch.examples, saved), saved)
+        else:
+            ctx.over_examples(batch, lambda each: ctx.attender.attention(self._args(ctx, each, saved), sinks))
         if "o_narrow" in saved:
             ctx.linear.forward_inner(unit, self.output, batch, self._result(ctx, saved), saved["o_narrow"])
 
@@ -144,20 +204,15 @@ class Attention(Sublayer):
         d_attended = carve(ctx.arrays["model.inner"], *attended.shape)
         d_qkv = carve(ctx.arrays["model.inner"], *qkv.shape, after=d_attended.size)
         bias_backward(ctx, unit, self.output, d_out)
-        ctx.linear.backward(
-            unit, self.output, batch, self._result(ctx, saved), d_out, d_attended, saved.get("o_narrow")
-        )
-        self._result_backward(ctx, d_attended, saved)
+        result = self._result(ctx, saved)
+        d_result = carve(ctx.arrays["model.inner"], *result.shape)
+        ctx.linear.backward(unit, self.output, batch, result, d_out, d_result, saved.get("o_narrow"))
+        self._result_backward(ctx, d_result, saved)
+        sinks = (unit.weight(self.sinks), unit.gradient(self.sinks)) if self.sinks else (None, None)
 
         def attend(examples: Examples) -> None:
-            ctx.backward_attender.attention_backward(self._args(ctx, examples, saved), d_attended, d_qkv)
+            ctx.attender.attention_backward(self._args(ctx, examples, saved), d_attended, d_qkv, *sinks)
 
         ctx.over_examples(batch, attend)
         self._rotate(ctx, batch, d_qkv, inverse=True)
-        if self.clip:
-            ctx.ops.clip_backward(d_qkv, self.clip, saved["unclipped"])
-        if self.qk_norms:
-            self.qk_norms.backward(ctx, unit, self.heads(ctx.shard), d_qkv, saved)
-        self._split(ctx, d_projected := self._projected(ctx, d_qkv), d_qkv, saved, inverse=True)
-        bias_backward(ctx, unit, self.inputs[0], d_projected)
-        ctx.backward_to_stream(unit, self.inputs[0], batch, x, d_projected, saved.get("qkv_narrow"))
+        self._project_backward(ctx, unit, batch, x, d_qkv, saved)

@@ -2,7 +2,7 @@
 around attention (Jacobs et al. 2023). Attention itself, with its packed examples and windows, is the backend's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -14,6 +14,8 @@ from hpcopt.backend.ops import Array, AttentionArgs, Heads
 from hpcopt.comm.transport import Transport
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import INT32, Buffer
+from hpcopt.layout.spans import Span, runs_within
+from hpcopt.model.layers.attender import Attender
 from hpcopt.model.weights import carve
 
 NO_HEAD = -1
@@ -128,7 +130,7 @@ class _Exchange:
             self._ops.combine(out, 1.0, out, 1.0, further)
 
 
-class ContextParallel:
+class ContextParallel(Attender):
     """An attention over the tokens of all ranks. Those past the last example are padding.
 
     Only `lse` is kept by heads. Backward trades the rest again, so that what a layer keeps shrinks with the
@@ -138,10 +140,15 @@ class ContextParallel:
     """
 
     def __init__(self, heads: Heads, backend: Backend, cp: Transport, arrays: Mapping[str, Array]) -> None:
-        self._ops, self._arrays, self._ranks = backend.ops, arrays, cp.size
+        super().__init__(backend.ops)
+        self._arrays, self._ranks, self._taken = arrays, cp.size, _picks(heads, cp.size)["queries"][cp.rank]
         self._qkv, self._queries = (
             _Exchange(name, heads, backend, cp, arrays) for name in ("qkv", "queries")
         )
+
+    def _runs(self, heads: Heads) -> Iterator[tuple[Span, Span]]:
+        for own, _ in runs_within(np.flatnonzero(self._taken != NO_HEAD).tolist(), Span(0, heads.queries)):
+            yield own, own.shifted(int(self._taken[own.start]) - own.start)
 
     def _by_heads(self, args: AttentionArgs, qkv: Array, out: Array) -> AttentionArgs:
         """For those arrays of all tokens, without the padding."""
@@ -150,23 +157,25 @@ class ContextParallel:
         lse = args.lse.reshape(-1, heads.queries)[:end]
         return AttentionArgs(qkv[:end], heads, examples, args.window, out[:end], lse)
 
-    def attention(self, args: AttentionArgs) -> None:
+    def attention(self, args: AttentionArgs, sinks: Array) -> None:
         spare = self._arrays["model.inner"]
         qkv = self._qkv.to_heads(args.qkv, self._arrays["cp.qkv"], spare)
         attended = carve(
             self._arrays["cp.out"], len(qkv), attending_heads(args.heads, self._ranks).query_width
         )
-        self._ops.attention(whole := self._by_heads(args, qkv, attended))
+        super().attention(whole := self._by_heads(args, qkv, attended), sinks)
         self._ops.fill_zero(attended[len(whole.out) :])
         self._queries.to_tokens(attended, args.out, spare)
 
-    def attention_backward(self, args: AttentionArgs, d_out: Array, d_qkv: Array) -> None:
+    def attention_backward(
+        self, args: AttentionArgs, d_out: Array, d_qkv: Array, sinks: Array, d_sinks: Array
+    ) -> None:
         wide, narrow, spare = (self._arrays[name] for name in ("cp.qkv", "cp.out", "model.inner"))
         d_out = self._queries.to_heads(d_out, narrow, wide)
         out = self._queries.to_heads(args.out, narrow[d_out.size :], spare)
         qkv = self._qkv.to_heads(args.qkv, wide, spare)
         whole, by_head = self._by_heads(args, qkv, out), carve(spare, *qkv.shape)
         end = len(whole.qkv)
-        self._ops.attention_backward(whole, d_out[:end], by_head[:end])
+        super().attention_backward(whole, d_out[:end], by_head[:end], sinks, d_sinks)
         self._ops.fill_zero(by_head[end:])
         self._qkv.to_tokens(by_head, d_qkv, wide, narrow)

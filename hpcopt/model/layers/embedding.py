@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from hpcopt.backend.ops import Array
+from hpcopt.layout.buffers import Buffer
+from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span, whole
 from hpcopt.layout.spec import Shard
 from hpcopt.layout.tensors import TOKEN_ROWS, FusedParamSpec, Tensor, Tuning
@@ -35,6 +37,9 @@ class Embedding:
 
     def tensors(self, shard: Shard, tuning: Tuning) -> list[FusedParamSpec]:
         return token_table(self.name, shard, tuning)
+
+    def buffers(self, part: RankSpec) -> list[Buffer]:
+        return []
 
     def _scaled(self, ctx: Context, x: Array) -> Array:
         if self.scale != 1:  # Gemma was trained with its scale rounded to the precision.

@@ -1,14 +1,14 @@
 """A decoder layer: sublayers that each read the residual stream and add to it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from hpcopt.backend.ops import Array
 from hpcopt.integers import ceil_div
-from hpcopt.layout.spans import share
+from hpcopt.layout.spans import Span, share
 from hpcopt.layout.spec import Shard
-from hpcopt.layout.tensors import FusedParamSpec, Tuning
+from hpcopt.layout.tensors import FusedParamSpec, Tensor, Tuning
 from hpcopt.model.context import Context, Saved
 from hpcopt.model.layers.attention import Attention
 from hpcopt.model.layers.norm import Norm
@@ -29,9 +29,11 @@ def _tiles(
     if not (sublayer.tokenwise and ctx.tile_rows):
         yield slice(None), batch, saved
         return
-    count = ceil_div(batch.size, ctx.tile_rows)
-    for rows in (share(batch.size, count, index) for index in range(count)):
-        yield rows.slice, batch.tile(rows.slice), {name: x[: rows.size] for name, x in saved.items()}
+    count = ceil_div(max(batch.size, batch.most_tokens if sublayer.routed else 0), ctx.tile_rows)
+    for index in range(count):
+        rows = share(batch.size, count, index)
+        kept = {name: x if name in sublayer.keeps_whole else x[: rows.size] for name, x in saved.items()}
+        yield rows.slice, batch.tile(index, rows.slice), kept
 
 
 def _forward(
@@ -72,13 +74,15 @@ class Branch:
     sublayer: Sublayer
     after: Norm | None = None
     scale: float = 1.0
+    joins: Norm | None = None
+    """Then it reads what the branch before it read, and the sum of their results passes through this norm."""
 
     def __post_init__(self) -> None:
-        assert not self.after or self.scale == 1
+        assert self.scale == 1 if self.after else not self.joins
 
     @property
     def norms(self) -> list[Norm]:
-        return [norm for norm in (self.before, self.after) if norm]
+        return [norm for norm in (self.before, self.after, self.joins) if norm]
 
     @property
     def changes_output(self) -> bool:
@@ -87,9 +91,13 @@ class Branch:
 
     def needs(self, shard: Shard, tuning: Tuning) -> Needs:
         needs, (residuals, rstd) = self.sublayer.needs(shard, tuning), Norm.kept(shard)
-        own = {name: kept._replace(tokenwise=self.sublayer.tokenwise) for name, kept in needs.kept.items()}
+        tokenwise, whole = self.sublayer.tokenwise, self.sublayer.keeps_whole
+        own = {
+            name: kept._replace(tokenwise=tokenwise, whole=name in whole) for name, kept in needs.kept.items()
+        }
         output = {"output": residuals, "output_rstd": rstd} if self.after else {}
-        return Needs({"input": residuals, "input_rstd": rstd} | own | output, needs.scratch)
+        output |= {"joined": residuals, "joined_rstd": rstd} if self.joins else {}
+        return replace(needs, kept={"input": residuals, "input_rstd": rstd} | own | output)
 
     def enter(
         self,
@@ -102,6 +110,9 @@ class Branch:
     ) -> Array:
         """Keeps x + delta, and returns all rows of the sublayer's input."""
         kept = saved["input"]
+        if self.joins and delta is not None:
+            ctx.ops.combine(saved["joined"], 1.0, delta)
+            delta = None
         if self.before:
             self.before.forward(ctx, unit, batch, x, delta, kept, saved["input_rstd"])
         else:
@@ -116,19 +127,31 @@ class Branch:
             self.after.forward(ctx, unit, batch, out, None, saved["output"], saved["output_rstd"])
         elif self.scale != 1:
             ctx.ops.combine(out, self.scale, out)
+        if self.joins:
+            self.joins.forward(ctx, unit, batch, saved["joined"], out, saved["joined"], saved["joined_rstd"])
         return out
 
-    def leave_backward(self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, saved: Saved) -> Array:
-        """Returns all rows of the gradient of the sublayer's output."""
+    def join_backward(self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, saved: Saved) -> Array:
+        """Returns the gradient of both branches' results."""
+        assert self.joins
+        d_residuals = ctx.stream.own_gradient(batch)
+        ctx.ops.fill_zero(d_sum := carve(ctx.arrays["model.d_joined"], *d_residuals.shape))
+        self.joins.backward(ctx, unit, d_residuals, saved["joined"], saved["joined_rstd"], d_sum)
+        return d_sum
+
+    def leave_backward(
+        self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, saved: Saved, d_result: Array
+    ) -> Array:
+        """Returns all rows of the gradient of the sublayer's output, given the own rows of the branch's."""
         if not self.changes_output:
             return ctx.stream.whole_gradient(batch)
         d_out = carve(ctx.arrays["model.d_branch"], *ctx.stream.whole(batch).shape)
-        d_own, d_residuals = d_out[batch.own_rows.slice], ctx.stream.own_gradient(batch)
+        d_own = d_out[batch.own_rows.slice]
         if self.after:
             ctx.ops.fill_zero(d_own)
-            self.after.backward(ctx, unit, d_residuals, saved["output"], saved["output_rstd"], d_own)
+            self.after.backward(ctx, unit, d_result, saved["output"], saved["output_rstd"], d_own)
         else:
-            ctx.ops.combine(d_own, self.scale, d_residuals)
+            ctx.ops.combine(d_own, self.scale, d_result)
         return ctx.stream.gathered(d_out)
 
     def enter_backward(self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, saved: Saved) -> None:
@@ -145,6 +168,8 @@ class Layer:
     prefix: str
     """Its tensors are named `<prefix>.<number>.<name>`."""
     branches: tuple[Branch, ...]
+    scalar: str = ""
+    """The name of a buffer that multiplies its output."""
 
     @property
     def sublayers(self) -> list[Sublayer]:
@@ -168,7 +193,13 @@ class Layer:
         entries = [norm.tensors(shard, tuning, prefix) for branch in self.branches for norm in branch.norms]
         for sublayer in self.sublayers:
             entries += sublayer.tensors(shard, tuning, prefix)
+        if self.scalar:
+            scalar = Tensor(prefix + self.scalar, (1,), (Span(0, 1),), "ones", is_buffer=True)
+            entries.append(FusedParamSpec(self.scalar, (scalar,), "replicated", tuning.base_role))
         return entries
+
+    def _scale(self, unit: OpenParamGroup) -> float:
+        return float(unit.constant(self.scalar)[0]) if self.scalar else 1.0
 
     def forward(
         self,
@@ -180,7 +211,7 @@ class Layer:
         records: Sequence[Saved],
         recompute: bool = False,
     ) -> tuple[Array, Array]:
-        """Input and output are both a pair to be added, so that each sum is fused with the next norm.
+        """Input and output are each an array and what is yet to be added to it, which the next norm does.
 
         `recompute` only fills the records, for a layer whose output is not needed again.
         """
@@ -193,14 +224,22 @@ class Layer:
                 break
             _run(ctx, sublayer, batch, partial(_forward, ctx, sublayer, unit, normed, saved))
             x, delta = saved["input"], branch.leave(ctx, unit, batch, saved)
-        return x, delta
+        if (scale := self._scale(unit)) == 1 or recompute:
+            return x, delta
+        ctx.ops.combine(delta, scale, x, scale, delta)
+        return delta, None
 
     def backward(
         self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, records: Sequence[Saved]
     ) -> None:
-        normed = ctx.stream.whole(batch)
+        normed, d_result = ctx.stream.whole(batch), (d_residuals := ctx.stream.own_gradient(batch))
+        if (scale := self._scale(unit)) != 1:
+            ctx.ops.combine(d_residuals, scale, d_residuals)
         for branch, saved in zip(self.branches[::-1], records[::-1], strict=True):
-            sublayer, d_out = branch.sublayer, branch.leave_backward(ctx, unit, batch, saved)
+            if branch.joins:
+                d_result = branch.join_backward(ctx, unit, batch, saved)
+            sublayer, d_out = branch.sublayer, branch.leave_backward(ctx, unit, batch, saved, d_result)
+            d_result = d_result if branch.joins else d_residuals
             if _in_tiles(ctx, sublayer) or sublayer.needs_input(unit):
                 branch.enter(ctx, unit, batch, saved["input"], None, saved)
             _run(ctx, sublayer, batch, partial(_backward, ctx, sublayer, unit, normed, d_out, saved))

@@ -58,7 +58,7 @@ def linear_tensors(
     copied: bool = False,
 ) -> list[FusedParamSpec]:
     """The first name is the key. The ranges of a fused matrix share one A."""
-    key, order, ranks = next(iter(parts)), 1 if rule == "column" else -1, Span(0, tuning.rank)
+    key, order, ranks = next(iter(parts)), -1 if rule == "row" else 1, Span(0, tuning.rank)
     # A follows the matrix's columns and B its rows, so one of them is sharded and the other replicated.
     a_rule: Rule = "row" if rule == "row" else "replicated"
     b_rule: Rule = "column" if rule == "column" else "replicated"
@@ -192,6 +192,17 @@ class Linear:
     ) -> None:
         self.forward_inner(unit, key, batch, x, lora_hidden)
         self.forward_output(unit, key, x, out, lora_hidden)
+
+    def merged(self, unit: OpenParamGroup, key: str, room: Array) -> Array:
+        """The matrix of one projection, with its adapter added in `room`."""
+        weight = unit.weight(key)
+        if adapter_key(key) not in unit.blocks:
+            return weight
+        self._ops.combine(total := carve(room, *weight.shape), 1.0, weight)
+        self._ops.matmul(
+            unit.weight(f"{key}.lora_B0"), unit.weight(adapter_key(key)), total, self._scale, True
+        )
+        return total
 
     def backward(
         self,

@@ -16,7 +16,7 @@ from hpcopt.model.weights import carve
 class Rope(NamedTuple):
     theta: float = 10000.0
     kind: str = "default"
-    """`default`, `linear`, `llama3`, `yarn` or `longrope`."""
+    """`default`, `linear`, `llama3`, `yarn`, `longrope`, or `proportional`, whose slow waves stand still."""
     factor: float = 1.0
     slow_turns: float = 1.0
     fast_turns: float = 4.0
@@ -30,9 +30,17 @@ class Rope(NamedTuple):
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
     """LongRoPE stretches each wave by these in a sequence that is longer than the original context."""
+    features: int = 0
+    """How many of a head's turn, in place of `fraction`."""
+    growth: float = 0.0
+    """Queries are multiplied by 1 + growth * log(1 + the whole original contexts before them)."""
 
     def width(self, head_dim: int) -> int:
-        return int(head_dim * self.fraction)
+        return self.features or (head_dim if self.kind == "proportional" else int(head_dim * self.fraction))
+
+    @property
+    def of_keys(self) -> "Rope":
+        return self._replace(growth=0.0)
 
 
 def _yarn_kept(rope: Rope, dim: int) -> NDArray[np.float32]:
@@ -54,7 +62,9 @@ def _frequencies(rope: Rope, dim: int, long: bool) -> NDArray[np.float32]:
     if rope.kind == "longrope":
         periods *= np.array(rope.long_factors if long else rope.short_factors, np.float32)
     frequencies = 1 / periods
-    if rope.kind == "linear":
+    if rope.kind == "proportional":
+        frequencies[int(rope.fraction * dim // 2) :] = 0
+    if rope.kind in ("linear", "proportional"):
         frequencies /= rope.factor
     elif rope.kind in ("llama3", "yarn"):
         if rope.kind == "yarn":
@@ -69,7 +79,10 @@ def _frequencies(rope: Rope, dim: int, long: bool) -> NDArray[np.float32]:
 def rope_table(rope: Rope, head_dim: int, positions: int, long: bool = False) -> NDArray[np.float32]:
     """[positions, width]: cosines, then sines. Angles are rounded to fp32, as when these models were trained."""
     angles = np.arange(positions, dtype=np.float32)[:, None] * _frequencies(rope, rope.width(head_dim), long)
-    return np.asarray(np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude, np.float32)
+    table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.amplitude
+    if rope.growth:
+        table *= 1 + rope.growth * np.log1p(np.arange(positions) // rope.original_positions)[:, None]
+    return np.asarray(table, np.float32)
 
 
 def first_rope_row(spec: ModelSpec, length: Array) -> Array:

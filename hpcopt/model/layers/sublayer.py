@@ -21,6 +21,8 @@ class Sublayer(ABC):
     """Whether it treats each token by itself, and so may run in tiles."""
     routed: ClassVar[bool] = False
     """Whether its calls depend on the tokens' values, which the host must then wait for."""
+    keeps_whole: ClassVar[tuple[str, ...]] = ()
+    """What it keeps for other ranks' tokens too, and so gets all the room of."""
 
     @property
     def recurrent_heads(self) -> int:
@@ -29,6 +31,10 @@ class Sublayer(ABC):
 
     def buffers(self, shard: Shard, dtype: DType, tokens: int, backward: bool) -> list[Buffer]:
         """Those that `needs` cannot state for each token. Sublayers share the largest of one name."""
+        return []
+
+    def decoding_buffers(self, shard: Shard, dtype: DType, sequences: int) -> list[Buffer]:
+        """Sublayers that use one name agree on its size."""
         return []
 
     def state_shape(self, shard: Shard) -> StateShape | None:

@@ -11,9 +11,15 @@ from hpcopt.model.moe.experts import TARGETS
 
 def check_expert_settings(settings: Settings, spec: ModelSpec) -> None:
     if not spec.mixture:
-        if settings.router_loss_weight:
-            raise InputError("--router-loss-weight balances experts, and this model has none.", "Drop it.")
+        given = {
+            "--router-loss-weight": settings.router_loss_weight,
+            "--router-z-loss": settings.router_z_loss,
+        }
+        for flag in (flag for flag, value in (given | {"--ep": settings.ep > 1}).items() if value):
+            raise InputError(f"{flag} is for experts, and this model has none.", "Drop it.")
         return
+    if settings.router_z_loss and spec.mixture.sigmoid:
+        raise InputError("--router-z-loss is for softmax routers, and this model's are sigmoids.", "Drop it.")
     adapted = [target for target in TARGETS if target in settings.adapted]
     # PEFT could not load either of these.
     if adapted and len(adapted) < len(TARGETS):
@@ -28,13 +34,38 @@ def check_expert_settings(settings: Settings, spec: ModelSpec) -> None:
         )
 
 
+def ep_sizes(job: Job) -> list[int]:
+    """The replicas that split the experts must take every step together."""
+    grid, experts = job.grid, job.spec.mixture.experts if job.spec.mixture else 1
+    together = job.settings.grad_sync_size(grid.dp)
+    return [
+        ep
+        for ep in range(1, together + 1)
+        if together % ep == 0 and (ep == 1 or experts % (ep * grid.tp) == 0)
+    ]
+
+
+def check_ep(job: Job) -> None:
+    grid, mixture = job.grid, job.spec.mixture
+    if mixture and grid.ep > 1 and grid.ep not in (sizes := ep_sizes(job)):
+        together = job.settings.grad_sync_size(grid.dp)
+        group = "replicas" if together == grid.dp else "replicas of a --sync-group"
+        split = f"{mixture.experts} experts" + (f" that --tp {grid.tp} splits" if grid.tp > 1 else "")
+        raise InputError(
+            f"--ep {grid.ep} must divide both the {group}, which are {together}, and the {split}.",
+            f"Sizes that work: {', '.join(map(str, sizes))}.",
+        )
+
+
 def describe_experts(job: Job) -> Iterator[str]:
     if not (mixture := job.spec.mixture):
         return
     yield f"a token picks {mixture.top_k} of {mixture.experts} experts, so {job.spec.active_parameters:,} are active"
     if weight := job.router_loss_weight:
-        twice = job.routed_ahead
-        again = f", for which {twice} of {job.micro_batches} micro-batches run forward twice" * (twice > 0)
-        yield f"the balancing loss has weight {weight:g}{again}"
+        yield f"the balancing loss has weight {weight:g}"
+    if twice := job.routed_ahead:
+        yield f"for the routers' loss {twice} of {job.micro_batches} micro-batches run forward twice"
+    if job.steers_routers:
+        yield "the routers' biases follow the experts' load"
     if job.settings.method != "full" and TARGETS[0] not in job.settings.adapted:
         yield "the experts have no adapters; --lora-targets all-linear adds them"

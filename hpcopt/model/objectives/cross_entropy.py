@@ -16,7 +16,14 @@ class CrossEntropy(Objective):
         for rows in logits.chunks:
             values, stats = logits.forward(rows)
             ctx.ops.cross_entropy(
-                values, batch.targets[rows], ctx.first_token, stats, scale, loss, logits.cap
+                values,
+                batch.targets[rows],
+                ctx.first_token,
+                stats,
+                scale,
+                loss,
+                logits.cap,
+                self.settings.z_loss,
             )
             if scale is not None:
                 logits.backward(rows, values)

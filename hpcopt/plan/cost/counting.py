@@ -29,7 +29,7 @@ _REWRITES = {
     "soft_cap": 0,
     "cross_entropy": 0,
 }
-_REWRITES |= {"swiglu_backward": 1, "weighted_swiglu_backward": 1}
+_REWRITES |= {"swiglu_backward": 1, "weighted_swiglu_backward": 1, "add_expert_bias": 0}
 """The argument that an operation both reads and writes."""
 _GROUPED_CALLS, _GRADIENT_CALLS = 2, 8
 """Of a grouped matmul and a grouped gradient on a GPU, under an uneven load."""
@@ -123,7 +123,7 @@ class Counting:
     def download(self, starts: Array, host: Array) -> Pending:
         """Only a router's result comes to the host. It gives every expert the same load."""
         self.cost["waits"] += 1
-        host[:] = np.arange(len(host)) * self._picks // (len(host) - 1)
+        host[:] = np.arange(host.shape[1]) * self._picks // (host.shape[1] - 1)
         return DONE
 
     def _sum(self, share: Any, x: Array, *_: object) -> None:

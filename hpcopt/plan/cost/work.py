@@ -1,7 +1,7 @@
 """The work of a rank's layers and stages, counted by running one layer of each kind."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -70,7 +70,7 @@ class _OneLayer(Stage):
         }
         widened = hollow(*shapes.get("model.widened", ()), kind=HollowState)
         backend, inputs = cast(Any, self.counting), ResidentFlat(arrays[SEGMENT_INPUTS])
-        weights = Weights(backend.ops, flats, flats["trained"], widened)
+        weights = Weights(backend.ops, flats, flats["trained"], widened, None, defaultdict(lambda: [0.5]))
         super().__init__(part, backend, backend, weights, arrays, inputs=inputs)
 
     def _on_host(self, work: Callable[[MicroBatch], None]) -> None:

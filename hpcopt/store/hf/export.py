@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +20,24 @@ from hpcopt.errors import HpcoptError, InputError
 from hpcopt.families import multimodal
 from hpcopt.families.hf_config import ARCHITECTURES
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, format_bytes
-from hpcopt.layout.spans import whole
 from hpcopt.layout.tensors import Tensor
 from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.merged import bands
-from hpcopt.store.hf.safetensors_file import DTYPES, TensorInfo, into_shards, write_file
+from hpcopt.store.hf.quantised import CONFIG_KEY, widened
+from hpcopt.store.hf.safetensors_file import (
+    DTYPES,
+    INTEGERS,
+    READABLE,
+    StoredTensor,
+    TensorInfo,
+    into_shards,
+    write_file,
+)
 from hpcopt.store.hf.source import INDEX_FILE, NOTES_KEY, SINGLE_FILE, ModelSource, local_weights
-from hpcopt.store.hf.tensor_names import ADAPTER_PREFIX, tensors_in
-from hpcopt.store.hf.weights import EMBEDDING, HEAD, SafetensorsWeights, stored_weights
+from hpcopt.store.hf.stacked import Output, restacked
+from hpcopt.store.hf.tensor_names import ADAPTER_PREFIX, DOWNLOAD_AGAIN, tensors_in
+from hpcopt.store.hf.untrained import untrained_part
+from hpcopt.store.hf.weights import EMBEDDING, HEAD, stored_weights
 from hpcopt.store.trained_model import TrainedModel
 from hpcopt.system.paths import naming_failure, user_path
 from hpcopt.system.privacy import closed_bits, restrict
@@ -35,7 +45,7 @@ from hpcopt.system.publish import PARTIAL_SUFFIX, flush_to_disk, publishing
 
 SHARD_BYTES = 5 * 10**9
 # `auto_map` names code in the original folder, which these architectures do not need.
-_LEFT_OUT = ("_name_or_path", "auto_map", multimodal.MARK, NOTES_KEY)
+_LEFT_OUT = ("_name_or_path", "auto_map", multimodal.MARK, NOTES_KEY, CONFIG_KEY)
 _Progress = Callable[[int, int], None]
 
 
@@ -48,16 +58,10 @@ class Exported:
     dtypes: frozenset[DType] = frozenset()
     rounded: bool = False
     """Whether the type that was asked for changed a value."""
+    copied: int = 0
+    """How many tensors are the original's, because hpcopt does not train them."""
     closed: int = 0
     """The permissions that the folder lacks, because the model does."""
-
-
-class _Output(NamedTuple):
-    """A tensor to write, and where its values come from."""
-
-    tensor: Tensor
-    source: Source
-    dtype: DType
 
 
 def export(
@@ -133,29 +137,46 @@ def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
 
 
-def _narrowed(values: NDArray[np.float32], dtype: DType) -> NDArray[Any]:
+def _narrowed(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         return values.astype(dtype, copy=False)
 
 
-def _with_vision_part(
-    text: Mapping[str, _Output], original: ModelSource, dtype: DType | None
-) -> dict[str, _Output]:
-    """Puts a trained language model back into the multimodal model that it came from, nested as it was there."""
-    stored = tensors_in(original.weight_files())
-    prefix = multimodal.PUBLISHED_PREFIX
-    published = any(name.startswith(prefix) for name in stored)
-    outputs = {prefix + name if published else multimodal.nested_name(name): x for name, x in text.items()}
-    vision = {name: x for name, x in stored.items() if multimodal.is_vision(name)}
-    tensors = {name: Tensor(name, x.shape, whole(x.shape), "zeros") for name, x in vision.items()}
-    weights = SafetensorsWeights(vision, tensors, original.name)
-    for name, tensor in tensors.items():
-        outputs[name] = _Output(tensor, weights, DTYPES[vision[name].dtype] if dtype is None else dtype)
-    return outputs
+def _output(tensor: Tensor, source: Source, dtype: DType) -> Output:
+    return Output(
+        tensor.stored_shape, dtype, lambda: (source.read(tensor, box) for box in bands(tensor.shape))
+    )
 
 
-def _entries(outputs: Mapping[str, _Output]) -> list[TensorInfo]:
-    return [TensorInfo(name, output.tensor.stored_shape, output.dtype) for name, output in outputs.items()]
+def _copy(name: str, stored: StoredTensor, dtype: DType | None) -> Output:
+    """Whatever its shape and values: Gemma 4's towers have infinite scalars."""
+    if stored.dtype not in DTYPES | INTEGERS:
+        raise InputError(f"{stored.path} holds {name} as {stored.dtype}.", "Use the unquantised model.")
+    rows = stored if len(stored.shape) == 2 else stored.part(0, (math.prod(stored.shape),))
+    dtype = READABLE[stored.dtype] if dtype is None or stored.dtype in INTEGERS else dtype
+    return Output(
+        stored.shape, dtype, lambda: (rows.rows(box[0], DOWNLOAD_AGAIN) for box in bands(rows.shape))
+    )
+
+
+def _in_original(text: dict[str, Output], original: ModelSource, dtype: DType | None) -> dict[str, Output]:
+    """Puts a trained language model back among the other parts that it came with, nested as it was there."""
+    stored, prefix = tensors_in(original.weight_files()), multimodal.PUBLISHED_PREFIX
+    if multimodal.MARK in original.config:
+        published = any(name.startswith(prefix) for name in stored)
+        text = {prefix + name if published else multimodal.nested_name(name): x for name, x in text.items()}
+    others = {name: x for name, x in stored.items() if untrained_part(name, original)}
+    return text | {name: _copy(name, x, dtype) for name, x in widened(others, original.config).items()}
+
+
+def _adapter_names(name: str, model: TrainedModel) -> list[str]:
+    """Where a model loads both with and without its wrapper, PEFT finds only the names of the class at hand."""
+    nested = [multimodal.nested_name(name)] if model.has_vision_part else []
+    return [*nested, name] if not nested or model.has_two_classes else nested
+
+
+def _entries(outputs: Mapping[str, Output]) -> list[TensorInfo]:
+    return [TensorInfo(name, output.shape, output.dtype) for name, output in outputs.items()]
 
 
 class _Writer:
@@ -173,14 +194,15 @@ class _Writer:
         elif saved or not model.checkpoint or model.settings.model != model.checkpoint.settings.model:
             model.check_base()
         outputs = {
-            name: _Output(t, model.trained, dtype) for name, t in model.table.tensors.items() if t.is_adapter
+            name: _output(t, model.trained, dtype) for name, t in model.table.tensors.items() if t.is_adapter
         }
-        outputs |= {name: _Output(tensor, model.base, dtype) for name, tensor in saved.items()}
-        rename = multimodal.nested_name if model.has_vision_part else str
+        outputs |= {name: _output(tensor, model.base, dtype) for name, tensor in saved.items()}
         notes = peft_adapter.Notes(model.settings.method, model.precision, model.base_fingerprint)
-        named = {ADAPTER_PREFIX + rename(name): output for name, output in outputs.items()}
+        named = {
+            ADAPTER_PREFIX + new: x for name, x in outputs.items() for new in _adapter_names(name, model)
+        }
         self._weights(folder, {peft_adapter.WEIGHTS: _entries(named)}, named, notes.metadata())
-        modules = sorted({rename(name).rpartition(".")[0] for name in saved})
+        modules = sorted({new.rpartition(".")[0] for name in saved for new in _adapter_names(name, model)})
         config = peft_adapter.adapter_config(
             model.settings, model.spec, base, model.base_revision, model.has_vision_part, modules
         )
@@ -191,15 +213,19 @@ class _Writer:
         model = self._model
         tensors = {name: t for name, t in model.table.tensors.items() if not t.is_adapter}
         dtypes = dict.fromkeys(tensors, dtype) if dtype is not None else self._lossless(source, tensors)
-        outputs = {name: _Output(tensor, source, dtypes[name]) for name, tensor in tensors.items()}
+        dtypes |= {name: FP32 for name, tensor in tensors.items() if tensor.is_buffer}
+        outputs = {name: _output(tensor, source, dtypes[name]) for name, tensor in tensors.items()}
         config = {key: value for key, value in model.config.items() if key not in _LEFT_OUT}
         # transformers casts the weights to the type named here, under either key by its version.
-        named = max(outputs.values(), key=lambda output: math.prod(output.tensor.shape)).dtype.name
+        named = max(outputs.values(), key=lambda output: math.prod(output.shape)).dtype.name
         config |= {"architectures": [ARCHITECTURES[model.spec.family]], "dtype": named, "torch_dtype": named}
+        outputs = restacked(outputs, model.spec)
+        if model.has_untrained_parts:
+            trained, outputs = len(outputs), _in_original(outputs, model.original, dtype)
+            self._result.copied = len(outputs) - trained
         if model.has_vision_part:
             original = model.original.folder
             assert original
-            outputs = _with_vision_part(outputs, model.original, dtype)
             config = multimodal.with_text_part(read_json_file(original / "config.json"), config)
             for name in multimodal.PROCESSOR_FILES:
                 if (original / name).is_file():
@@ -223,7 +249,12 @@ class _Writer:
             return {name: DTYPES[stored[name].dtype] for name in tensors}
         named = model.config.get("dtype") or model.config.get("torch_dtype")
         dtype = next((dtype for dtype in PRECISIONS.values() if dtype.name == named), FP32)
-        pieces = (source.read(tensor, box) for tensor in tensors.values() for box in bands(tensor.shape))
+        pieces = (
+            source.read(tensor, box)
+            for tensor in tensors.values()
+            if not tensor.is_buffer
+            for box in bands(tensor.shape)
+        )
         exact = dtype == FP32 or all(np.array_equal(_narrowed(x, dtype).astype(FP32), x) for x in pieces)
         return dict.fromkeys(tensors, dtype if exact else FP32)
 
@@ -240,7 +271,7 @@ class _Writer:
         self,
         folder: Path,
         files: Mapping[str, list[TensorInfo]],
-        outputs: Mapping[str, _Output],
+        outputs: Mapping[str, Output],
         metadata: Mapping[str, str],
     ) -> None:
         entries, result = [entry for shard in files.values() for entry in shard], self._result
@@ -254,18 +285,21 @@ class _Writer:
         result.files += len(files)
         result.dtypes |= {entry.dtype for entry in entries}
         for name, shard in files.items():
-            write_file(folder / name, shard, lambda entry: self._pieces(*outputs[entry.name]), metadata)
+            write_file(
+                folder / name, shard, lambda entry: self._pieces(entry.name, outputs[entry.name]), metadata
+            )
 
-    def _pieces(self, tensor: Tensor, source: Source, dtype: DType) -> Iterator[NDArray[Any]]:
-        for box in bands(tensor.shape):
-            values = source.read(tensor, box)
-            narrow = _narrowed(values, dtype)
-            if dtype != FP32 and not np.array_equal(wide := narrow.astype(FP32), values, equal_nan=True):
-                self._result.rounded = True
-                if (np.isinf(wide) & np.isfinite(values)).any():
-                    raise InputError(
-                        f"{tensor.name} has values too large for {dtype.name}. Use a wider --dtype."
-                    )
+    def _pieces(self, name: str, output: Output) -> Iterator[NDArray[Any]]:
+        for values in output.pieces():
+            narrow = _narrowed(values, output.dtype)
+            if output.dtype not in (FP32, values.dtype):
+                wide, values = narrow.astype(FP32), values.astype(FP32, copy=False)
+                if not np.array_equal(wide, values, equal_nan=True):
+                    self._result.rounded = True
+                    if (np.isinf(wide) & np.isfinite(values)).any():
+                        raise InputError(
+                            f"{name} has values too large for {output.dtype.name}. Use a wider --dtype."
+                        )
             yield narrow
             self._done += narrow.nbytes
             self._progress(self._done, self._result.nbytes)

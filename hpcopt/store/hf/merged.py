@@ -40,7 +40,7 @@ class QuantisedBase:
             values = quantise(rows).values()[:, box[1].slice]
         else:
             values = self._base.read(tensor, box)
-        return np.ascontiguousarray(values.astype(self._dtype), np.float32)
+        return np.ascontiguousarray(values if tensor.is_buffer else values.astype(self._dtype), np.float32)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -17,7 +18,10 @@ from hpcopt.layout.buffers import BF16, FP16, FP32, DType
 from hpcopt.layout.spans import Span
 
 DTYPES = {"F32": FP32, "BF16": BF16, "F16": FP16}
-_TYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+INTEGERS: dict[str, DType] = {"U8": np.dtype(np.uint8), "I32": np.dtype(np.int32), "I64": np.dtype(np.int64)}
+FP8 = {"F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn), "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2)}
+READABLE = DTYPES | INTEGERS | FP8 | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu)}
+_TYPE_NAMES = {dtype: name for name, dtype in READABLE.items()}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class TensorInfo:
 
 
 @contextmanager
-def _reporting_damage(path: Path, remedy: str) -> Iterator[None]:
+def reporting_damage(path: Path, remedy: str) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, OSError) as error:
@@ -41,7 +45,7 @@ def _reporting_damage(path: Path, remedy: str) -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path, remedy: str) -> Iterator[Any]:
-    with _reporting_damage(path, remedy), safe_open(path, "numpy") as file:
+    with reporting_damage(path, remedy), safe_open(path, "numpy") as file:
         yield file
 
 
@@ -54,13 +58,34 @@ class StoredTensor:
 
     def rows(self, rows: Span, remedy: str) -> NDArray[Any]:
         """With one read. The library maps the file, which a parallel file system then serves a few pages at a time."""
-        dtype, rest = DTYPES[self.dtype], self.shape[1:]
+        dtype, rest = READABLE[self.dtype], self.shape[1:]
         values = np.empty((rows.size, *rest), dtype)
-        with _reporting_damage(self.path, remedy), self.path.open("rb") as file:
+        with reporting_damage(self.path, remedy), self.path.open("rb") as file:
             file.seek(self.offset + rows.start * math.prod(rest) * dtype.itemsize)
             if file.readinto(values.view(np.uint8).data) != values.nbytes:
                 raise OSError("it ends too early")
         return values
+
+    def part(self, index: int, shape: tuple[int, ...]) -> "StoredTensor":
+        """Takes it for tensors of that shape, one after the other."""
+        nbytes = math.prod(shape) * READABLE[self.dtype].itemsize
+        return replace(self, shape=shape, offset=self.offset + index * nbytes)
+
+    def decoded(
+        self, dtype: str, shape: tuple[int, ...], read: Callable[[Span], NDArray[Any]]
+    ) -> "StoredTensor":
+        """`read` is pickled, to reach the other ranks."""
+        return _Decoded(self.path, dtype, shape, self.offset, read)
+
+
+@dataclass(frozen=True)
+class _Decoded(StoredTensor):
+    """One that the file holds in another form. Its `dtype` is the narrowest that holds its values."""
+
+    read: Callable[[Span], NDArray[Any]]
+
+    def rows(self, rows: Span, remedy: str) -> NDArray[Any]:
+        return self.read(rows)
 
 
 def stored_tensors(path: Path, remedy: str) -> dict[str, StoredTensor]:

@@ -10,21 +10,25 @@ import numpy as np
 from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Source, Values
 from hpcopt.errors import HpcoptError, InputError
-from hpcopt.families.multimodal import MARK, by_text_name
+from hpcopt.families.multimodal import text_name
 from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spans import Box, Span, box_shape, box_slices
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.layout.tensors import Tensor, Tuning
 from hpcopt.model.init.random_weights import RandomWeights
 from hpcopt.store.hf.merged import bands
+from hpcopt.store.hf.quantised import CONFIG_KEY, widened
 from hpcopt.store.hf.safetensors_file import DTYPES, StoredTensor
 from hpcopt.store.hf.source import ModelSource
-from hpcopt.store.hf.tensor_names import DOWNLOAD_AGAIN, VALUE_HEAD, saved_modules, tensors_in, unstacked
+from hpcopt.store.hf.stacked import unstacked
+from hpcopt.store.hf.tensor_names import DOWNLOAD_AGAIN, VALUE_HEAD, saved_modules, tensors_in
+from hpcopt.store.hf.untrained import untrained_part
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _MISMATCH = "Use weights and a config.json that belong together."
 _VALUE_HEAD_NOTE = "its value head (v_head) is no part of a language model, and is left out"
+_WIDENED_NOTE = "its quantised weights are widened as they are read, and activations are not quantised"
 
 
 class SafetensorsWeights:
@@ -68,7 +72,8 @@ def _check_stored(name: str, stored: StoredTensor, expected: Mapping[str, Tensor
         raise InputError(f"{path} holds {name}, which the model in its config.json does not have.", _MISMATCH)
     if stored.dtype not in DTYPES:
         raise InputError(
-            f"{path} holds {name} as {stored.dtype}.", "Use unquantised weights: fp32, bf16 or fp16."
+            f"{path} holds {name} as {stored.dtype}.",
+            "Use fp32, bf16 or fp16, or FP8 that config.json declares.",
         )
     if stored.shape != tensor.stored_shape:
         raise InputError(
@@ -104,7 +109,8 @@ def stored_weights(source: ModelSource) -> dict[str, StoredTensor]:
     """Under the names of the tensor table. A tied head is among them, whether or not it is stored twice."""
 
     def named(found: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        return unstacked(by_text_name(found) if MARK in source.config else found, source.spec)
+        used = {text_name(name): x for name, x in found.items() if not untrained_part(name, source)}
+        return widened(unstacked(used, source.spec), source.config)
 
     stored = named(tensors_in(source.weight_files()))
     replaced = source.notes.saved_modules
@@ -149,8 +155,13 @@ def _same_values(one: StoredTensor, other: StoredTensor, _versions: tuple[int, .
 
 def notes_on_weights(source: ModelSource) -> list[str]:
     """What the user would not expect of how they are read."""
-    names = stored_weights(source) if source.has_weights else ()
-    return [_VALUE_HEAD_NOTE] if any(name.startswith(VALUE_HEAD) for name in names) else []
+    if not source.has_weights:
+        return []
+    notes = [_VALUE_HEAD_NOTE] if any(name.startswith(VALUE_HEAD) for name in stored_weights(source)) else []
+    names = tensors_in(source.weight_files())
+    if parts := {part: None for name in names if (part := untrained_part(name, source))}:
+        notes.append(f"an export of the whole model copies its {' and its '.join(parts)} unchanged")
+    return [*notes, _WIDENED_NOTE] if source.config.get(CONFIG_KEY) else notes
 
 
 def base_weights(source: ModelSource, settings: Settings) -> Source:

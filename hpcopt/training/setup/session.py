@@ -24,7 +24,6 @@ from hpcopt.engine.readers import Readers
 from hpcopt.engine.runner import Reader
 from hpcopt.engine.sizing import with_length
 from hpcopt.errors import DamagedFileError, InputError
-from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import counted
 from hpcopt.layout.job import Job, RankSpec
@@ -375,7 +374,7 @@ class _Setup:
         world, checkpoint, job = self._world, self._checkpoint, engine.part.job
         adapts, readers = job.settings.method != "full", Readers(world, world)
         frozen = engine.state.load_frozen(start.base, readers) if start.base and adapts else 0
-        fingerprint = f"{sum(engine.model_group.allgather(frozen)) % MODULUS:016x}" if adapts else None
+        fingerprint = engine.fingerprint(frozen) if adapts else None
         with world.agreed():
             if checkpoint:
                 resume.check_same_base(fingerprint, start.source.name, checkpoint)

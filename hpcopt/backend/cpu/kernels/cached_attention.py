@@ -37,15 +37,15 @@ def _attend(
     query: Floats,
     cache: Matrix,
     left: int,
+    right: int,
     dim: int,
     start: int,
     stop: int,
     cap: float,
     scores: Floats,
     sums: Floats,
-) -> float:
-    """Leaves the weighted sum of the values in `sums`, and returns the sum of the weights."""
-    right = left + cache.columns // 2
+) -> tuple[float, float]:
+    """Leaves the weighted sum of the values in `sums`. Returns the highest score and the sum of the weights."""
     keys, values = up_to(cache, left + dim), up_to(cache, right + dim)
     peak, totals = splat(LOWEST), splat(0.0)
     fill(sums, dim, 0.0)
@@ -70,8 +70,7 @@ def _attend(
             for key in range(count):
                 total = fma(scores[key], values[first + key, right + at], total)
             store(sums, at, total)
-    total_weight: float = lane_sum(totals)
-    return total_weight
+    return lane_max(peak), lane_sum(totals)
 
 
 @kernel
@@ -86,6 +85,7 @@ def cached_attention(
     scale: float,
     cap: float,
     out: Matrix,
+    lse: Matrix,
     tiles: Matrix,
 ) -> None:
     queries, scores = out.columns // dim, floats(tiles, task.thread, 0)
@@ -96,6 +96,10 @@ def cached_attention(
         first = max(start, stop - window) if window else start
         for at in range(0, dim, LANES):
             store(query, at, up_to(qkv, left + dim)[token, left + at] * scale)
-        total = _attend(query, cache, head // (queries // kv) * dim, dim, first, stop, cap, scores, sums)
+        key = head // (queries // kv) * dim
+        value = key + cache.columns - kv * dim
+        peak, total = _attend(query, cache, key, value, dim, first, stop, cap, scores, sums)
+        if lse.columns:
+            floats(lse, token, head)[0] = peak + math.log(total)
         for at in range(0, dim, LANES):
             up_to(out, left + dim)[token, left + at] = load(sums, at) / total

@@ -47,6 +47,7 @@ def cross_entropy(
     differentiate: bool,
     scale: float,
     cap: float,
+    z_weight: float,
     losses: Doubles,
 ) -> None:
     loss = 0.0
@@ -61,15 +62,17 @@ def cross_entropy(
         lse = peak + math.log(total)
         loss += lse - chosen
         if differentiate:
-            target = targets[row] - first_token
+            target, pull = targets[row] - first_token, 1.0 + 2.0 * z_weight * lse
             ours = 0 <= target < logits.columns
             at_target = logits[row, target] if ours else splat(0.0)
             for at in range(0, logits.columns, LANES):
                 logit = logits[row, at]
-                logits[row, at] = exp(logit - lse) * (cap_slope(logit, cap) * scale if cap else splat(scale))
+                logits[row, at] = (
+                    exp(logit - lse) * (cap_slope(logit, cap) if cap else splat(1.0)) * (scale * pull)
+                )
             if ours:
                 slope = cap_slope(at_target, cap) * scale if cap else splat(scale)
-                up_to(logits, target + 1)[row, target] = (exp(at_target - lse) - 1.0) * slope
+                up_to(logits, target + 1)[row, target] = (exp(at_target - lse) * pull - 1.0) * slope
     losses[task.part] = loss
 
 

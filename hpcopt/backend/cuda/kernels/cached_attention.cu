@@ -4,14 +4,15 @@
 // A block for each token and query head. Each thread scores one key of a tile. Then teams of threads, each as
 // wide as a head, share the tile's values.
 KERNEL cached_attention(const T* __restrict__ qkv, const T* __restrict__ cache, T* out, i64 dim, i64 queries,
-                        i64 kv, const int* edges, i64 window, double scale, double cap) {
+                        i64 kv, const int* edges, i64 window, double scale, double cap, i64 query_pitch,
+                        i64 pitch, float* lse) {
   __shared__ float weights[CACHE_TILE], team_sums[CACHE_TILE * V];
-  const i64 token = blockIdx.x, head = blockIdx.y, pitch = 2 * kv * dim;
+  const i64 token = blockIdx.x, head = blockIdx.y;
   const int start = edges[2 * token], stop = edges[2 * token + 1];
   const int lanes = dim / V, teams = CACHE_TILE / lanes, team = threadIdx.x / lanes;
-  const T* query = qkv + (token * (queries + 2 * kv) + head) * dim;
+  const T* query = qkv + token * query_pitch + head * dim;
   const T* keys = cache + head / (queries / kv) * dim;
-  const T* values = keys + kv * dim + threadIdx.x % lanes * V;
+  const T* values = keys + pitch - kv * dim + threadIdx.x % lanes * V;
 
   Denominator sum;
   Floats<V> total = {};
@@ -41,6 +42,7 @@ KERNEL cached_attention(const T* __restrict__ qkv, const T* __restrict__ cache, 
 
   EACH(k, V) team_sums[threadIdx.x * V + k] = total[k];
   const float denominator = reduce_block(sum.total, Sum());
+  if (lse && threadIdx.x == 0) lse[token * queries + head] = sum.peak + logf(denominator);
   ACROSS_ROW(c, dim, 1) {
     float x = 0;
     for (int other = 0; other < teams; ++other) x += team_sums[other * dim + c];

@@ -32,7 +32,7 @@ INLINE float whole_log_sum_exp(const float* stats, i64 shards, i64 rows, i64 row
 
 // Block 0 adds up the loss; each further block, if there are any, writes one row's gradient.
 KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 first_token, const float* stats,
-                     i64 shards, i64 rows, double scale, double cap, double* loss) {
+                     i64 shards, i64 rows, double scale, double cap, double z_weight, double* loss) {
   if (blockIdx.x == 0) {
     double total = 0;
     ACROSS_ROW(row, rows, 1) {
@@ -47,11 +47,11 @@ KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 fi
   // The last rows come first: they are the ones that logit_stats left in the cache.
   const i64 row = rows - blockIdx.x;
   const int target = targets[row] - first_token;
-  const float lse = whole_log_sum_exp(stats, shards, rows, row);
+  const float lse = whole_log_sum_exp(stats, shards, rows, row), pull = 1 + 2 * (float)z_weight * lse;
   logits += row * pitch;
   ACROSS_ROW(c, width, V) {
     Floats<V> x = load<V>(logits + c);
-    EACH(k, V) x[k] = (__expf(x[k] - lse) - (c + k == target ? 1.0f : 0.0f)) * cap_slope(x[k], cap);
+    EACH(k, V) x[k] = (__expf(x[k] - lse) * pull - (c + k == target ? 1.0f : 0.0f)) * cap_slope(x[k], cap);
     if (c + V <= width) store(logits + c, x * (float)scale);
     else EACH(k, V) if (c + k < width) put(logits + c + k, x[k] * (float)scale);
   }
