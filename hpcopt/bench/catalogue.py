@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from hpcopt.store.bench_file import Figure, Label
 
-COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather")
+COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 _SWEPT = {"time": "s", "algorithm_bandwidth": "B/s", "bus_bandwidth": "B/s"}
 _RMA_ARRAYS = ("get_accumulate", "accumulate")
 

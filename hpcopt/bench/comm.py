@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from hpcopt.bench.options import Options
 from hpcopt.bench.rig import Rig
 from hpcopt.comm.group import Group
 from hpcopt.comm.transport import Transport
-from hpcopt.layout.spans import Span, cut, even_chunk, share_edges
+from hpcopt.layout.spans import Span, cut, even_chunk, share, share_edges
 from hpcopt.store.bench_file import Figure, Label
 
 
@@ -50,12 +51,21 @@ class Messages:
         self._rig, self._group, self._transport = rig, group, transport
         with group.agreed():
             self._array = rig.allocate(elements)
+            self._received = rig.allocate(min(elements, rig.part.chunk) + group.size)
 
     def _buckets(self, elements: int, parts: int = 1) -> list[tuple[Span, Array]]:
         most = even_chunk(elements, self._rig.part.chunk, parts)
         return [(span, self._array[span.slice]) for span in cut([Span(0, elements)], most)]
 
+    def _parcels(self, elements: int) -> Array:
+        """What each rank sends this one of a bucket, in an all-to-all."""
+        size, own = self._group.size, share(elements, self._group.size, self._group.rank).size
+        return self._received[: size * own].reshape(size, own)
+
     def _call(self, collective: str, bucket: Array) -> Callable[[], object]:
+        if collective == "all_to_all":
+            parts = [bucket[slice(*ends)] for ends in pairwise(share_edges(bucket.size, self._group.size))]
+            return partial(self._transport.all_to_all, parts, list(self._parcels(bucket.size)))
         edges = () if collective == "all_reduce" else (share_edges(bucket.size, self._group.size),)
         return partial(getattr(self._transport, collective), bucket, *edges)
 
@@ -64,6 +74,12 @@ class Messages:
         base, edges = pattern(span), share_edges(span.size, size)
         backend.upload(base + rank % 7, bucket).wait()
         self._call(collective, bucket)()
+        if collective == "all_to_all":
+            sent, others = (
+                base[edges[rank] : edges[rank + 1]] + np.arange(size)[:, None] % 7,
+                np.arange(size) != rank,
+            )
+            return np.array_equal(backend.to_host(self._parcels(span.size))[others], sent[others])
         if collective == "all_gather":
             expected = base + np.repeat(np.arange(size) % 7, np.diff(edges))
         else:

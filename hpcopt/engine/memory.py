@@ -17,6 +17,7 @@ def ways_to_save_memory(job: Job) -> str:
         "--recompute 1": settings.recompute != 1,
         "--offload-activations": not settings.offload_activations,
         "--precision bf16": not job.low_precision,
+        "--ep": bool(job.spec.mixture) and job.grad_sync_size > job.grid.cp and job.grid.ep == 1,
         "--zero": job.grad_sync_size > 1 and not settings.zero,
         "--zero-stage 3": job.grad_sync_size > 1 and not job.zero3,
         "--optimizer-bits 8": settings.optimizer_bits != 8 and settings.method == "full",

@@ -82,7 +82,7 @@ def _experts(config: Config, gelu: bool) -> NormedExperts | None:
     scale = config.count("hidden_size") ** -0.5
     router = Router("router.proj", Gating(True), logit_scale=scale, expert_scales="router.per_expert_scale")
     return NormedExperts(
-        "experts", read_mixture(config, *sizes, "top_k_experts"), router,
+        "experts", replace(read_mixture(config, *sizes, "top_k_experts"), adaptable=False), router,
         glu=Glu(GELU_LINEAR, cubic=GELU_CUBIC) if gelu else Glu(),
         gains=("router.scale", "pre_feedforward_layernorm_2.weight"), norm_eps=config.norm_eps,
     )  # fmt: skip

@@ -20,7 +20,9 @@ def _config(family: str, sizes: tuple[int, ...], positions: int, theta: float, *
         **dict(zip(names.split(), sizes, strict=True)),
         "max_position_embeddings": positions,
         "rope_theta": theta,
-        "rms_norm_eps": 1e-6 if family.startswith(("qwen", "gemma", "olmo2", "olmo3", "smollm3")) else 1e-5,
+        "rms_norm_eps": 1e-6
+        if family.startswith(("qwen", "gemma", "deepseek", "olmo2", "olmo3", "smollm3"))
+        else 1e-5,
         "hidden_act": "silu",
         "tie_word_embeddings": False,
     } | rest
@@ -39,7 +41,7 @@ def _llama3(hidden: int, inner: int, layers: int, heads: int, small: bool = Fals
 
 
 def _gemma(version: int, sizes: tuple[int, ...], positions: int, window: int, **rest: Any) -> dict[str, Any]:
-    family, theta = ("gemma2", 1e4) if version == 2 else ("gemma3_text", 1e6)
+    family, theta = ("gemma2", 1e4) if version == 2 else (f"gemma{version}_text", 1e6)
     config = _config(family, sizes, positions, theta, sliding_window=window, tie_word_embeddings=True, **rest)
     return {key: value for key, value in config.items() if key != "hidden_act"}
 
@@ -73,6 +75,66 @@ def _qwen3_moe(hidden: int, width: int, layers: int, heads: int) -> dict[str, An
     return _config("qwen3_moe", sizes, 40960, 1e6, head_dim=128, moe_intermediate_size=width, **router)
 
 
+def _qwen3_5(
+    hidden: int, inner: int, layers: int, heads: int, kv_heads: int, value_heads: int, **rest: Any
+) -> dict[str, Any]:
+    family, sizes = (
+        "qwen3_5_moe_text" if "num_experts" in rest else "qwen3_5_text",
+        (248320, hidden, inner, layers, heads, kv_heads),
+    )
+    return _config(family, sizes, 262144, 1e7, linear_num_value_heads=value_heads, **rest)
+
+
+def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
+    return _config(
+        "gpt_oss",
+        (201088, 2880, 2880, layers, 64, 8),
+        131072,
+        1.5e5,
+        num_local_experts=experts,
+        pad_token_id=199999,
+    )
+
+
+def _glm(hidden: int, inner: int, layers: int, **rest: Any) -> dict[str, Any]:
+    return _config(
+        "glm4_moe",
+        (151552, hidden, inner, layers, 96, 8),
+        131072,
+        1e6,
+        head_dim=128,
+        attention_bias=True,
+        **rest,
+    )
+
+
+def _gemma4(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
+    """The small ones have per-layer embeddings, and borrow keys."""
+    is_small = "num_kv_shared_layers" in rest
+    if not is_small:
+        rest |= {
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": kv_heads // 4,
+        }
+    sizes, reach = (
+        (262144, hidden, inner, layers, heads, kv_heads),
+        (131072, 512) if is_small else (262144, 1024),
+    )
+    return _gemma(4, sizes, *reach, final_logit_softcapping=30.0, **rest)
+
+
+def _ministral3(hidden: int, inner: int, layers: int, **rest: Any) -> dict[str, Any]:
+    return _config("ministral3", (131072, hidden, inner, layers, 32, 8), 262144, 1e6, **rest)
+
+
+_DEEPSEEK_YARN = {
+    "type": "yarn",
+    "factor": 40,
+    "original_max_position_embeddings": 4096,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 _LINEAR: dict[str, Any] = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 _OLMO_PAD: dict[str, Any] = {"pad_token_id": 100277}
 _TIED: dict[str, Any] = {"tie_word_embeddings": True}
@@ -137,6 +199,53 @@ PRESETS: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": _qwen3_moe(2048, 768, 48, 32),
     "qwen3-235b-a22b": _qwen3_moe(4096, 1536, 94, 64),
     "olmoe-1b-7b": _config("olmoe", (50304, 2048, 1024, 16, 16, 16), 4096, 1e4, num_experts=64),
+    "qwen3.5-0.8b": _qwen3_5(1024, 3584, 24, 8, 2, 16, **_TIED),
+    "qwen3.5-4b": _qwen3_5(2560, 9216, 32, 16, 4, 32, **_TIED),
+    "qwen3.5-9b": _qwen3_5(4096, 12288, 32, 16, 4, 32),
+    "qwen3.5-27b": _qwen3_5(5120, 17408, 64, 24, 4, 48),
+    "qwen3.5-35b-a3b": _qwen3_5(2048, 512, 40, 16, 2, 32, num_experts=256),
+    "gpt-oss-20b": _gpt_oss(24, 32),
+    "gpt-oss-120b": _gpt_oss(36, 128),
+    "deepseek-v3": _config(
+        "deepseek_v3", (129280, 7168, 18432, 61, 128, 128), 163840, 1e4, rope_scaling=_DEEPSEEK_YARN
+    ),
+    "glm-4.5-air": _glm(4096, 10944, 46),
+    "glm-4.5": _glm(
+        5120,
+        12288,
+        92,
+        n_routed_experts=160,
+        moe_intermediate_size=1536,
+        first_k_dense_replace=3,
+        routed_scaling_factor=2.5,
+        use_qk_norm=True,
+    ),
+    "gemma-4-e2b": _gemma4(
+        1536,
+        6144,
+        35,
+        8,
+        1,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    ),
+    "gemma-4-e4b": _gemma4(2560, 10240, 42, 8, 2, num_kv_shared_layers=18),
+    "gemma-4-31b": _gemma4(5376, 21504, 60, 32, 16),
+    "gemma-4-26b-a4b": _gemma4(
+        2816,
+        2112,
+        30,
+        16,
+        8,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "ministral-3-3b": _ministral3(3072, 9216, 26, **_TIED),
+    "ministral-3-8b": _ministral3(4096, 14336, 34),
+    "ministral-3-14b": _ministral3(5120, 16384, 40),
 }
 
 _TYPICAL = ("smollm2-135m", "llama-3.2-1b", "llama-3.2-3b", "llama-3.1-8b", "llama-3.1-70b", "llama-3.1-405b")

@@ -1,5 +1,7 @@
 """Qwen3.5 with experts in every layer, beside a shared one that has a gate of its own."""
 
+from dataclasses import replace
+
 from hpcopt.families import qwen3_5_text
 from hpcopt.families.config import Config
 from hpcopt.families.mixture import read_mixture, shared_expert, softmax_experts, with_experts
@@ -20,6 +22,7 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 def read(config: Config) -> ModelSpec:
     width = config.count("shared_expert_intermediate_size")
     mixture = read_mixture(config, 256, config.count("moe_intermediate_size"), config.layers)
+    mixture = replace(mixture, adaptable=False)
     experts = softmax_experts(
         mixture, True, shared=shared_expert("mlp.shared_expert", width, "mlp.shared_expert_gate")
     )

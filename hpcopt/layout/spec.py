@@ -43,6 +43,8 @@ class MoeSpec:
     """Whether the experts' projections have biases."""
     sigmoid: bool = False
     """Whether the routers' scores are sigmoids, with a bias that steers the picks."""
+    adaptable: bool = True
+    """Otherwise the names of an MLP's projections mean only the MLP beside the experts, as they do to PEFT."""
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,10 @@ class ModelSpec:
 
     @cached_property
     def modules(self) -> frozenset[str]:
-        """The last parts of the names of the layers' modules, such as `q_proj`."""
-        entries = (entry for kind in self.kinds for entry in kind.tensors(Shard.of(self, 1, 0), Tuning(), 0))
+        """The last parts of the names of its modules, such as `q_proj`."""
+        whole = Shard.of(self, 1, 0)
+        entries = [entry for kind in self.kinds for entry in kind.tensors(whole, Tuning(), 0)]
+        entries += self.embedding.tensors(whole, Tuning())
         return frozenset(tensor.name.split(".")[-2] for entry in entries for tensor in entry.tensors)
 
     @cached_property

@@ -12,7 +12,7 @@ from hpcopt.strategy.choice import STRATEGIES
 
 _SIZE = Axis("message size", lambda size: format_label("bytes", round(size)), log_base=2)
 _SCOPES = {"within": "within a node", "between": "between nodes", "all": "over all ranks"}
-_OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "ping_pong")
+_OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "ping_pong")
 _WAYS = ("dp", "tp", "pp", "zero", *(name for name, kind in STRATEGIES.items() if not kind.lockstep))
 _MOST_BARS = 8
 

@@ -15,6 +15,7 @@ _TIMES = {
     "compute": "computing",
     "tp": "tensor parallel",
     "cp": "context parallel",
+    "ep": "expert parallel",
     "pp": "between stages",
     "dp": "between replicas",
     "bubble": "pipeline bubble",

@@ -31,7 +31,7 @@ _BOOKKEEPING = ("output_dir", "resume", "plan", "pool")
 
 
 def describe_layout(layout: Mapping[str, int]) -> str:
-    split = [name for name in ("tp", "cp", "pp", "dp") if layout.get(name, 1) > 1]
+    split = [name for name in ("tp", "cp", "pp", "dp", "ep") if layout.get(name, 1) > 1]
     return " x ".join(f"{name} {layout[name]}" for name in split) or "1 rank"
 
 

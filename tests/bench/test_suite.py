@@ -113,7 +113,12 @@ def test_bandwidths_follow_nccl_tests(bench):
     found = bench(3, "comm", min_bytes=8, max_bytes=10_000)[-1]
     sizes = [figure.labels["bytes"] for figure in found.select("comm.all_reduce.time")]
     assert sizes == [8, 32, 128, 512, 2048, 8192, 10_000]
-    for name, factor in (("all_reduce", 4 / 3), ("reduce_scatter", 2 / 3), ("all_gather", 2 / 3)):
+    for name, factor in (
+        ("all_reduce", 4 / 3),
+        ("reduce_scatter", 2 / 3),
+        ("all_gather", 2 / 3),
+        ("all_to_all", 2 / 3),
+    ):
         seconds, algorithm, bus = (
             found.typical(f"comm.{name}.{metric}", bytes=10_000, ranks=3)
             for metric in ("time", "algorithm_bandwidth", "bus_bandwidth")

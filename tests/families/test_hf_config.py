@@ -4,7 +4,19 @@ from hpcopt.errors import InputError
 from hpcopt.families.config import LIMITS
 from hpcopt.families.hf_config import read_spec
 from hpcopt.model.layers.rope import Rope
+from tests.support.mixtures import MIXTURES
 from tests.support.runs import small_config
+from tests.support.specimens import GEMMA4, SPECIMENS
+
+DEEPSEEK = MIXTURES["deepseek_v3"]
+BY_KEY = {"linear": SPECIMENS["qwen3.5"], "hidden_size_per": GEMMA4} | dict.fromkeys(
+    ("q", "v_", "kv_", "n_"), DEEPSEEK
+)
+
+
+def having(key):
+    """A config of a family that reads it."""
+    return next((config for start, config in BY_KEY.items() if key.startswith(start)), {})
 
 
 def spec(family="llama", **changes):
@@ -15,9 +27,18 @@ def spec(family="llama", **changes):
     ("changes", "named"),
     [
         ({"model_type": "falcon"}, "'falcon', and hpcopt trains .*Gemma2"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "attention sinks"),
-        ({"model_type": "deepseek_v3", "n_shared_experts": 1}, "latent attention, shared experts"),
-        ({"model_type": "gemma4", "text_config": {"num_kv_shared_layers": 2}}, "head size.*shared between"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, "sparse attention with an indexer"),
+        ({"model_type": "llama4", "text_config": {"attention_chunk_size": 8192}}, "chunked attention"),
+        (DEEPSEEK | {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        (DEEPSEEK | {"v_head_dim": 18}, "v_head_dim at most"),
+        (DEEPSEEK | {"num_key_value_heads": 2}, "a KV head for each head"),
+        (DEEPSEEK | {"n_group": 5}, r"n_group \(5\) must divide its 12 experts"),
+        (DEEPSEEK | {"n_group": 6, "topk_group": 1}, "must hold the 3 picks"),
+        (GEMMA4 | {"num_kv_shared_layers": 3}, "none to borrow from"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "must be causal"),
+        (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 3}}}, "may only give layers"),
+        (GEMMA4 | {"per_layer_config": {"1": {"head_dim": 4}}, "num_kv_shared_layers": 2}, "the same heads"),
+        (GEMMA4 | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 9}, "fewer tokens"),
         ({"family": "gemma2", "hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
         ({"family": "gemma3_text", "use_bidirectional_attention": True}, "must be causal"),
         ({"family": "gemma3_text", "attn_logit_softcapping": 5.0}, "transformers ignores"),
@@ -50,7 +71,7 @@ def spec(family="llama", **changes):
         ({"rope_scaling": {"type": "linear", "factor": 1e-300}}, "factor is 1e-300"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"max_position_embeddings": 2**31}, "max_position_embeddings is 2147483648"),
-        *(({key: most + 1}, f"{key} is {most + 1}") for key, most in LIMITS.items()),
+        *((having(key) | {key: most + 1}, f"{key} is {most + 1}") for key, most in LIMITS.items()),
         (
             {"hidden_size": 2**17, "intermediate_size": 2**20, "num_hidden_layers": 30},
             "at most 10,000,000,000,000",

@@ -6,8 +6,11 @@ import pytest
 import torch
 import transformers
 
+from hpcopt.errors import InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
+from hpcopt.layout.sharding import tensor_table
+from hpcopt.layout.tensors import Tuning
 from hpcopt.model.moe.experts import TARGETS
 from tests.parity.oracle import load, save_random_model, whole_batch
 from tests.support.inside import first_gradient, relative_error
@@ -135,6 +138,11 @@ def test_adapters_on_experts_are_exported_and_continued(train, cluster, tmp_path
     base = save_random_model(tmp_path / "base", MIXTURES[family])
     run = train(ranks, model=base, from_scratch=None, max_steps=3, learning_rate=0.02, **ADAPTERS, **layout)
     adapter, ours = exported(run.folder, tmp_path / "adapter"), logits(cluster, run.folder, TOKENS)
+    if family == "gpt_oss":  # PEFT would pass over them, so the export is merged.
+        np.testing.assert_allclose(their_logits(load(adapter)), ours, rtol=0, atol=1e-4)
+        with pytest.raises(InputError, match="PEFT cannot load adapters on gpt-oss's experts"):
+            exported(run.folder, tmp_path / "apart", merge=False)
+        return
     theirs = peft.PeftModel.from_pretrained(load(base), adapter, is_trainable=True)
     for model in (theirs, load(exported(run.folder, tmp_path / "merged", merge=True))):
         np.testing.assert_allclose(their_logits(model), ours, rtol=0, atol=1e-4)
@@ -185,11 +193,30 @@ def test_greedy_generation(cluster, tmp_path, family):
     np.testing.assert_allclose(split, their_logits(model), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["mixtral-8x22b", "qwen3-235b-a22b", "olmoe-1b-7b"])
-def test_parameter_counts(name):
+NEWEST = [
+    name
+    for name in PRESETS
+    if name.startswith(("qwen3.5", "gpt-oss", "deepseek", "glm", "gemma-4", "ministral"))
+]
+
+
+@pytest.mark.parametrize("name", ["mixtral-8x22b", "qwen3-235b-a22b", "olmoe-1b-7b", *NEWEST])
+def test_names_shapes_and_parameter_counts(name):
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**PRESETS[name])
         model = transformers.AutoModelForCausalLM.from_config(config)
-    spec, stacked = read_spec(PRESETS[name], name), (p for p in model.parameters() if p.ndim == 3)
+    spec, stacked = (
+        read_spec(PRESETS[name], name),
+        (p for n, p in model.named_parameters() if ".experts." in n),
+    )
     assert spec.parameters == (count := model.num_parameters())
-    assert spec.active_parameters == count - sum(p[config.num_experts_per_tok :].numel() for p in stacked)
+    assert spec.active_parameters == count - sum(p[spec.mixture.top_k :].numel() for p in stacked)
+    theirs = {
+        own: part.shape
+        for each, x in model.state_dict().items()
+        for own, part in by_expert(each, np.broadcast_to(0, x.shape), spec.family, len(x))
+    }
+    ours = {own: tensor.shape for own, tensor in tensor_table(spec, Tuning()).tensors.items()}
+    assert ours == {
+        own: shape for own, shape in theirs.items() if not (spec.tied and own == "lm_head.weight")
+    }

@@ -30,6 +30,7 @@ MIXTURES = {
     "qwen3_5_moe": SPECIMENS["qwen3.5"] | _ROUTER | {
         "model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"],
         "num_experts": 8, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 20,
+        "pad_token_id": None,  # Its row of zeros would tie all experts.
     },
     "gpt_oss": small_config(
         "gpt_oss", num_local_experts=8, intermediate_size=24, sliding_window=9, swiglu_limit=0.6, rope_theta=100.0,
@@ -45,6 +46,6 @@ MIXTURES = {
     "glm4_moe": small_config("glm4_moe", use_qk_norm=True, attention_bias=True, **_SIGMOIDS | {"topk_group": 3}),
     "gemma4": GEMMA4 | {
         "enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 12,
-        "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True, "num_global_key_value_heads": 1, "rms_norm_eps": 0.3,
     },
 }  # fmt: skip

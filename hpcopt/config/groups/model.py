@@ -19,8 +19,11 @@ RARE_TARGETS = (
     "q_b_proj",
     "kv_a_proj_with_mqa",
     "kv_b_proj",
+    "per_layer_input_gate",
+    "per_layer_projection",
+    "per_layer_model_projection",
 )
-"""Those of DeltaNet and of latent attention, which stand in for attention's."""
+"""Those of DeltaNet, of latent attention and of per-layer embeddings."""
 FUSED_TARGETS = {"qkv_proj": LORA_TARGETS[:3], "gate_up_proj": LORA_TARGETS[4:6]}
 FUSED_TARGETS |= {"w1": ("gate_proj",), "w3": ("up_proj",), "w2": ("down_proj",)}
 """Some families store these projections as one matrix, or under another name."""

@@ -20,7 +20,7 @@ def check_expert_settings(settings: Settings, spec: ModelSpec) -> None:
         return
     if settings.router_z_loss and spec.mixture.sigmoid:
         raise InputError("--router-z-loss is for softmax routers, and this model's are sigmoids.", "Drop it.")
-    adapted = [target for target in TARGETS if target in settings.adapted]
+    adapted = [target for target in TARGETS if spec.mixture.adaptable and target in settings.adapted]
     # PEFT could not load either of these.
     if adapted and len(adapted) < len(TARGETS):
         raise InputError(
@@ -32,6 +32,10 @@ def check_expert_settings(settings: Settings, spec: ModelSpec) -> None:
             "--lora-dropout does not apply to adapters on experts.",
             f"Drop it, or leave {', '.join(TARGETS)} out of --lora-targets.",
         )
+
+
+def adapts_experts(settings: Settings, spec: ModelSpec) -> bool:
+    return bool(spec.mixture and spec.mixture.adaptable) and TARGETS[0] in settings.adapted
 
 
 def ep_sizes(job: Job) -> list[int]:
@@ -67,5 +71,7 @@ def describe_experts(job: Job) -> Iterator[str]:
         yield f"for the routers' loss {twice} of {job.micro_batches} micro-batches run forward twice"
     if job.steers_routers:
         yield "the routers' biases follow the experts' load"
-    if job.settings.method != "full" and TARGETS[0] not in job.settings.adapted:
-        yield "the experts have no adapters; --lora-targets all-linear adds them"
+    if job.settings.method != "full" and not adapts_experts(job.settings, job.spec):
+        yield "the experts have no adapters" + (
+            "; --lora-targets all-linear adds them" if mixture.adaptable else ""
+        )

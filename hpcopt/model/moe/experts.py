@@ -43,7 +43,7 @@ class Experts(Sublayer):
     keeps_whole = (_KEPT,)
 
     def _adapted(self, tuning: Tuning) -> list[bool]:
-        return [target in tuning.targets for target in TARGETS]
+        return [self.mixture.adaptable and target in tuning.targets for target in TARGETS]
 
     def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[FusedParamSpec]:
         hidden, width, adapted = shard.spec.hidden, self.mixture.width, self._adapted(tuning)

@@ -20,10 +20,6 @@ class NormedExperts(Experts):
     """The names of the router's and the experts'."""
     norm_eps: float
 
-    def _adapted(self, tuning: Tuning) -> list[bool]:
-        """In PEFT their projections' names mean only the MLP beside them."""
-        return [False] * 3
-
     def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[FusedParamSpec]:
         hidden = shard.spec.hidden
         gains = {name: Tensor(prefix + name, (hidden,), (Span(0, hidden),), "ones") for name in self.gains}

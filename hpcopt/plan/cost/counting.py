@@ -18,7 +18,8 @@ Cost = Counter[Any]
 also the `fp32_flop` and the `chunk_calls` of the delta rule.
 
 For the pass: the elements of `weights` and `gradients` that matmuls meet and of those `widened` from NF4; `calls`,
-those that stay `uncaptured` by graphs, and the host's `waits`; and all-reduces of the residual stream, as `sums`.
+those that stay `uncaptured` by graphs, and the host's `waits`; all-reduces of the residual stream, as `sums`;
+and the `trades` of --ep, with the values for each token that are `traded` with each other rank.
 """
 
 _REWRITES = {
@@ -63,6 +64,16 @@ class Counting:
         self.all_reduce, self.start_all_reduce = partial(self._sum, 1), partial(self._start_sum, 1)
         self.reduce_scatter = self.all_gather = partial(self._sum, 0.5)
         self.start_reduce_scatter = partial(self._start_sum, 0.5)
+
+    def trading(self, ep: int) -> Any:
+        """The transport of --ep."""
+
+        def trade(send: list[Array], *_: object) -> None:
+            self.cost.update(calls=1, uncaptured=1, trades=1, traded=send[-1].size / self.tokens)
+
+        return SimpleNamespace(
+            size=ep, rank=0, all_to_all=trade, all_gather=lambda *_: self.cost.update(trades=1)
+        )
 
     def during(self, work: Callable[[], object]) -> Cost:
         earlier, self.cost = self.cost, Cost()

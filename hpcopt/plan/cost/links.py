@@ -66,13 +66,14 @@ class Links:
     def members(self, group_size: int) -> Link:
         return self._strided(self.grid.replica_size * group_size, self.grid.dp // group_size)
 
-    def all_to_all(self, parcel: float, calls: float) -> float:
-        """Among the ranks of --cp, with so many bytes for each other one. All of a node's ranks send at once."""
-        cp, within, between = self.grid.cp, self.rates.within, self.rates.between
-        if self.stays_on_node(self.grid.tp * cp):
-            return (cp - 1) * (calls * within.latency + parcel / within.bandwidth)
-        near = min(cp - 1, self._contexts_on_node)
-        leaving = (cp - near) * parcel * self.hardware.ranks_per_node
-        return (cp - 1) * calls * between.latency + max(
+    def all_to_all(self, axis: str, parcel: float, calls: float) -> float:
+        """Among the ranks of --cp or --ep, with so many bytes for each other one. A node's ranks send at once."""
+        grid, within, between = self.grid, self.rates.within, self.rates.between
+        size, stride = (grid.cp, grid.tp) if axis == "cp" else (grid.ep, grid.replica_size)
+        if self.stays_on_node(stride * size):
+            return (size - 1) * (calls * within.latency + parcel / within.bandwidth)
+        near = min(size - 1, max(1, self.hardware.ranks_per_node // stride))
+        leaving = (size - near) * parcel * self.hardware.ranks_per_node
+        return (size - 1) * calls * between.latency + max(
             (near - 1) * parcel / within.bandwidth, leaving / between.bandwidth
         )

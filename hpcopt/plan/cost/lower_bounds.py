@@ -16,14 +16,17 @@ from hpcopt.layout.tensors import ROLES, Role, Tuning
 
 
 @lru_cache(maxsize=256)
-def _smallest_layer(spec: ModelSpec, tuning: Tuning, tp: int) -> dict[Role, int]:
-    tables = [tensor_table(replace(spec, stack=(kind,)), tuning, tp) for kind in spec.kinds]
+def _smallest_layer(spec: ModelSpec, tuning: Tuning, tp: int, ep: int) -> dict[Role, int]:
+    tables = [tensor_table(replace(spec, stack=(kind,)), tuning, tp, ep=ep) for kind in spec.kinds]
     return {role: min(table.layers[0].pattern.sizes[role] for table in tables) for role in ROLES}
 
 
 def layer_state(job: Job) -> Counter[Place]:
     """The bytes of state for each layer that the first shard holds, at the least."""
-    sizes, state = _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp), Counter[Place]()
+    sizes, state = (
+        _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp, job.grid.ep),
+        Counter[Place](),
+    )
     for spec in (spec for spec in state_specs(job) if not spec.skips_matrices):
         state[spec.place] += (
             sizes[spec.role] // (job.grad_sync_size if spec.sharded else 1) * spec.dtype.itemsize
@@ -41,7 +44,10 @@ def stages_on_node(spec: ModelSpec, width: int, pp: int, ranks: int) -> tuple[li
 
 def layer_bytes(job: Job) -> int:
     """Less than `state_bytes`, but it needs no table of tensors, which is slow to build for a long stage."""
-    sizes, item = _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp), job.dtype.itemsize
+    sizes, item = (
+        _smallest_layer(job.spec, Tuning.of(job.settings), job.grid.tp, job.grid.ep),
+        job.dtype.itemsize,
+    )
     layers = stage_layers(job.spec, job.grid.pp)[0].size
     windows = min(layers, 2) * (
         (item + FP32.itemsize) * sizes["trained"] + item * sizes["frozen"] + sizes["nf4"]
@@ -63,7 +69,7 @@ def working_bytes(job: Job) -> int:
         job, offload="none", zero_stage=0, optimizer_bits=32, sync_group="1", global_batch_size=sequences
     )
     changed = _with(changed, save_every="0")  # A replica that is alone would need more room for saving.
-    alone = Job(job.spec, changed.settings.knowing(replicas=1), replace(job.grid, dp=1))
+    alone = Job(job.spec, changed.settings.knowing(replicas=1), replace(job.grid, dp=1, ep=1))
     return _declared(alone, ("activations", "scratch"))
 
 

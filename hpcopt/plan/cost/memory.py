@@ -17,7 +17,7 @@ from hpcopt.plan.hardware.hardware import Hardware, Node
 from hpcopt.strategy.choice import strategy_of
 
 MIB = 2**20
-AXES = ("tp", "cp", "pp")
+AXES = ("tp", "cp", "pp", "ep")
 
 # Measured by benchmarks/plan_accuracy.py: Python, its libraries, MPI and the compiled kernels.
 _CPU_RUNTIME = 142 * MIB
@@ -53,7 +53,15 @@ def _communicators(part: RankSpec) -> int:
     if job.settings.transport == "mpi":
         return 0
     between_replicas = job.exchange_size > 1 and not strategy_of(job.settings).over_mpi(job.settings)
-    groups = grid.tp > 1, grid.cp > 1, grid.pp > 1, job.group_ranks > 1, between_replicas
+    groups = (
+        grid.tp > 1,
+        grid.cp > 1,
+        grid.pp > 1,
+        job.group_ranks > 1,
+        between_replicas,
+        grid.ep > 1,
+        1 < grid.ep < job.grad_sync_size,
+    )
     return sum(groups) + shares_matrices(job) + bool(part.copies["ends"]) + bool(part.copies["kv"])
 
 

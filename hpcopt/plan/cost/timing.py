@@ -9,9 +9,9 @@ from math import ceil
 from hpcopt.comm.transport import ring_bytes
 from hpcopt.layout.job import Job
 from hpcopt.layout.spans import chunk_elements, share
-from hpcopt.layout.tensors import Tuning
+from hpcopt.layout.tensors import Role, Tuning
 from hpcopt.layout.zero import band_rows, bucket_limit
-from hpcopt.model.buffers import attended_by
+from hpcopt.model.buffers import attended_by, carried_width
 from hpcopt.model.stream import overlaps_sums
 from hpcopt.plan.cost.compute import CALL_SECONDS, Compute, fullest_part
 from hpcopt.plan.cost.links import Links, all_reduce
@@ -41,6 +41,7 @@ class StepTime:
     pp: float
     bubble: float
     dp: float
+    ep: float = 0.0
 
     @property
     def total(self) -> float:
@@ -64,16 +65,23 @@ class TimeModel:
         self._job, self._rates, self._links = job, rates, Links(job.grid, hardware, rates)
         self._settings, self._spec, self._grid = settings, spec, grid = job.settings, job.spec, job.grid
         self._counts = counts = counts_of(spec, Tuning.of(settings), grid.tp, Switches.of(settings))
-        sizes, self._layer_trained = counts.sizes, counts.sizes["trained"]
         self._item, self._full = job.dtype.itemsize, settings.method == "full"
         self._on_gpu, self._batches = settings.device == "cuda", job.micro_batches
         self._period = strategy_of(settings).period(settings)
         sequences = share(settings.global_batch_size, grid.dp, 0).size
         self._tokens = sequences * settings.sequence_tokens / (self._batches * grid.cp)
         self._compute = Compute(job, hardware, rates, counts, self._tokens)
-        self._layer_bytes = self._item * (sizes["trained"] + sizes["frozen"]) + sizes["nf4"]
+        self._carried_bytes = (
+            self._tokens * self._item * carried_width(fullest_part(job)) if grid.pp > 1 else 0
+        )
         self._ranks, self._zero3 = job.grad_sync_size, job.zero3
         self._holders = self._links.holders(self._ranks // grid.cp)
+        among_fewer = ring_bytes(self._ranks // grid.ep, 1) / ring_bytes(self._ranks, 1) if grid.ep > 1 else 1
+        self._held, self._divided, self._sent = (counts.sizes(weight) for weight in (1, grid.ep, among_fewer))
+        """A layer's elements: on a rank; on the ranks in lockstep, which divide them; and as they load a ring."""
+
+    def _bytes(self, sizes: dict[Role, float]) -> float:
+        return self._item * (sizes["trained"] + sizes["frozen"]) + sizes["nf4"]
 
     def _recomputed(self, stage: StageShape) -> int:
         """The segment that forward has just left is still there when backward follows at once."""
@@ -95,14 +103,17 @@ class TimeModel:
         count = 1 if self._spec.tied and self._grid.pp == 1 else stage.first + stage.last
         return count * self._counts.table
 
-    def _trained(self, stage: StageShape) -> float:
-        return stage.layers * self._layer_trained + self._full * self._tables(stage)
+    def _trained(self, stage: StageShape, sizes: dict[Role, float]) -> float:
+        return stage.layers * sizes["trained"] + self._full * self._tables(stage)
 
     def _tp_sums(self, stage: StageShape) -> float:
         """All-reduces of the stream for a micro-batch."""
         ends = stage.first * self._counts.embedding["sums"] + stage.last * self._counts.head["sums"]
-        forward, ending_segment, backward = self._counts.sums
-        return ends + stage.layers * (forward + backward) + self._again(stage, forward, ending_segment)
+        return ends + self._in_layers(stage, "sums")
+
+    def _in_layers(self, stage: StageShape, collective: str) -> float:
+        forward, ending_segment, backward = self._counts.collectives[collective]
+        return stage.layers * (forward + backward) + self._again(stage, forward, ending_segment)
 
     def _again(self, stage: StageShape, forward: float, ending_segment: float) -> float:
         """What the repeated layers add, given a layer's figure for each of those passes."""
@@ -121,12 +132,16 @@ class TimeModel:
         heads = attended_by(fullest_part(self._job))
         return self._cp_trades(stage) * self._tokens * (heads.width + heads.query_width) * self._item
 
+    def _ep_parcel(self, stage: StageShape) -> float:
+        """For each other rank of --ep, in a micro-batch whose tokens spread evenly."""
+        return self._in_layers(stage, "traded") * self._tokens * self._item
+
     def _own_bytes(self) -> float:
         """Of the rank's rows of the stream."""
         return self._stream_bytes() / (self._grid.tp if self._settings.sequence_parallel else 1)
 
     def _pp_bytes(self, stage: StageShape) -> float:
-        return (2 - stage.first - stage.last) * self._own_bytes()
+        return (2 - stage.first - stage.last) * (self._own_bytes() + self._carried_bytes)
 
     def _tied_bytes(self, stage: StageShape) -> int:
         """Its gradient, and its weights too where every step corrects them."""
@@ -137,18 +152,22 @@ class TimeModel:
         """The all-reduce that moves as much as the replicas in lockstep do in a step."""
         if self._zero3:
             return self._batches * sum(nbytes for nbytes, _ in self._sharded(stage).values()) / 2
-        return ((4 + self._item) / 2 if self._settings.zero else 4) * self._trained(stage)
+        return ((4 + self._item) / 2 if self._settings.zero else 4) * self._trained(stage, self._sent)
 
     def _gathered_bytes(self, stage: StageShape) -> float:
         """The same for the weights that a sync group gathers after its exchanges, for each step."""
         settings = self._settings
         width = (self._item if settings.zero else 4) / 2 * (self._job.group_ranks > 1 and not self._zero3)
-        return width * self._trained(stage) / (1 if settings.overlap and settings.carries else self._period)
+        return (
+            width
+            * self._trained(stage, self._sent)
+            / (1 if settings.overlap and settings.carries else self._period)
+        )
 
     def _exchanged_bytes(self, stage: StageShape) -> float:
         """What a rank sends for the strategy in one exchange."""
         settings, kind = self._settings, strategy_of(self._settings)
-        share = self._trained(stage) / self._job.group_ranks
+        share = self._trained(stage, self._divided) / self._job.group_ranks
         return 0.0 if kind.lockstep else kind.sent_bytes(settings, share, self._job.sync_groups)
 
     def _offload_rate(self) -> float:
@@ -162,8 +181,9 @@ class TimeModel:
         """Moved for a micro-batch: beside forward, and beside the head and backward."""
         settings, moved = self._settings, [0.0, 0.0]
         if settings.offload == "params":
-            again = self._layer_bytes * self._reopened(stage) + self._item * self._tables(stage)
-            moved = [self._layer_bytes * stage.layers, again + 8 * self._trained(stage)]
+            sizes = self._divided if self._zero3 else self._held
+            again = self._bytes(sizes) * self._reopened(stage) + self._item * self._tables(stage)
+            moved = [self._bytes(sizes) * stage.layers, again + 8 * self._trained(stage, sizes)]
             moved = [nbytes / (self._ranks if self._zero3 else 1) for nbytes in moved]
         if settings.offload_activations:
             kept = self._own_bytes() * ceil(stage.layers / (settings.recompute or 1))
@@ -173,8 +193,8 @@ class TimeModel:
     def _sharded(self, stage: StageShape) -> dict[str, tuple[float, float]]:
         """What ZeRO stage 3 gathers and scatters for a micro-batch: the whole arrays' bytes, and the calls."""
         counts, limit = self._counts, bucket_limit(self._settings, self._ranks)
-        gathers = sum(ceil(size / limit) for size in counts.sizes.values())
-        again, scatters = self._reopened(stage), ceil(self._layer_trained / limit)
+        gathers = sum(ceil(size / limit) for size in self._held.values())
+        again, scatters = self._reopened(stage), ceil(self._held["trained"] / limit)
         bands = ceil(counts.table / min(limit, band_rows(self._spec, self._grid.tp) * self._spec.hidden))
         # The head's table passes twice for each chunk of logits, and its gradient once.
         chunks, d_table = stage.last * self._compute.logit_chunks, 4 * self._full * counts.table
@@ -183,10 +203,10 @@ class TimeModel:
                 stage.first * (self._item * counts.table + d_table),
                 stage.first * bands * (1 + self._full),
             ),
-            "forward": (stage.layers * self._layer_bytes, stage.layers * gathers),
+            "forward": (stage.layers * self._bytes(self._sent), stage.layers * gathers),
             "head": (chunks * (2 * self._item * counts.table + d_table), chunks * bands * (2 + self._full)),
             "backward": (
-                again * self._layer_bytes + 4 * stage.layers * self._layer_trained,
+                again * self._bytes(self._sent) + 4 * stage.layers * self._sent["trained"],
                 again * gathers + stage.layers * scatters,
             ),
         }
@@ -199,7 +219,9 @@ class TimeModel:
         seconds = {name: self._one_way(*moved) for name, moved in sharded.items()}
         # A gradient's window is zeroed, and each share is copied into its window or added out of it.
         passed = sum(nbytes for nbytes, _ in sharded.values())
-        copied = (4 * self._trained(stage) + 2.5 * passed / self._ranks) / self._rates.memory
+        experts = {role: size - self._sent[role] for role, size in self._divided.items()}
+        passed += stage.layers * 2 * self._bytes(experts) + 4 * stage.layers * experts["trained"]
+        copied = (4 * self._trained(stage, self._held) + 2.5 * passed / self._ranks) / self._rates.memory
         covered = min(seconds["head"], self._compute.head)
         exposed = copied + seconds["embedding"] + seconds["head"] - covered
         return exposed, [seconds["forward"], covered + seconds["backward"]]
@@ -228,14 +250,16 @@ class TimeModel:
         grid, layer = self._grid, self._compute
         compute = stage.layers * (layer.forward + layer.backward) + stage.last * layer.head
         recompute = self._again(stage, layer.forward, layer.ending_segment)
-        tp = cp = pp = offload = 0.0
+        tp = cp = ep = pp = offload = 0.0
         if grid.tp > 1:
             each = all_reduce(self._rates.within, grid.tp, self._stream_bytes(True))
             tp = self._tp_sums(stage) * each - stage.layers * self._hidden_of_tp(each)
         if grid.cp > 1:
             # Each value is also copied once into or out of its parcel.
             parcel, packing = self._cp_parcel(stage), 2 * grid.cp / self._rates.memory
-            cp = self._links.all_to_all(parcel, 2 * self._cp_trades(stage)) + parcel * packing
+            cp = self._links.all_to_all("cp", parcel, 2 * self._cp_trades(stage)) + parcel * packing
+        if grid.ep > 1:
+            ep = self._links.all_to_all("ep", self._ep_parcel(stage), self._in_layers(stage, "trades"))
         if grid.pp > 1:
             link = self._links.stages()
             pp = 2 * link.latency + self._pp_bytes(stage) / link.bandwidth
@@ -245,13 +269,13 @@ class TimeModel:
         for gathers, moved, busy in passes:
             if gathers or moved:
                 part = busy / computing if computing else 0.5
-                waits = self._beside(gathers, moved / self._offload_rate(), busy, part * tp, part * cp)
+                waits = self._beside(gathers, moved / self._offload_rate(), busy, part * tp, part * (cp + ep))
                 dp, offload = dp + waits[0], offload + waits[1]
-        return vars(StepTime(compute, recompute, 0.0, offload, tp, cp, pp, 0.0, dp))
+        return vars(StepTime(compute, recompute, 0.0, offload, tp, cp, pp, 0.0, dp, ep))
 
     def _after_backward(self, stage: StageShape) -> dict[str, float]:
-        settings, trained = self._settings, self._trained(stage)
-        state, rest, opened = update_bytes(self._job, stage.layers, trained)
+        settings, trained = self._settings, self._trained(stage, self._divided)
+        state, rest, opened = update_bytes(self._job, stage.layers, trained, self._trained(stage, self._held))
         away = {"none": 0, "optimizer": state, "params": state + rest}[settings.offload]
         parts = {
             "update": (state + rest + opened) / self._rates.memory,
@@ -299,7 +323,7 @@ class TimeModel:
         return self._staged(seconds, nbytes / 2)
 
     def _gradient_sum(self, stage: StageShape) -> float:
-        settings, ranks, trained = self._settings, self._ranks, self._trained(stage)
+        settings, ranks, trained = self._settings, self._ranks, self._trained(stage, self._sent)
         if ranks == 1 or self._zero3:
             return 0.0
         gather = ring_bytes(ranks, self._gathered_bytes(stage)) / self._holders.bus_bandwidth
@@ -320,7 +344,9 @@ class TimeModel:
         if not sent:
             return 0.0
         link = self._links.members(settings.group_size)
-        seconds = self._over(link, self._job.sync_groups, sent, self._trained(stage) / self._job.group_ranks)
+        seconds = self._over(
+            link, self._job.sync_groups, sent, self._trained(stage, self._divided) / self._job.group_ranks
+        )
         # Pieces that take turns use every step; a push and its pull use only those that they overlap.
         hiding = self._period if settings.overlap and settings.carries else settings.overlap
         computing = self._batches * stage.layers * (self._compute.forward + self._compute.backward)
@@ -352,6 +378,7 @@ class TimeModel:
             * max(map(self._tp_sums, stages))
             * ring_bytes(grid.tp, self._stream_bytes(True)),
             "cp": self._batches * max(map(self._cp_parcel, stages)) * (grid.cp - 1),
+            "ep": self._batches * max(map(self._ep_parcel, stages)) * (grid.ep - 1),
             "pp": max(self._batches * self._pp_bytes(stage) + self._tied_bytes(stage) for stage in stages),
             "dp": max(map(self._between_replicas, stages)),
         }

@@ -34,9 +34,10 @@ def matrix_elements(job: Job, layers: int) -> float:
     return sum(each.times * each.size * prod(each.shape) for each in _batches(job, layers)) / job.grid.tp
 
 
-def update_bytes(job: Job, layers: int, trained: float) -> UpdateBytes:
+def update_bytes(job: Job, layers: int, trained: float, held: float) -> UpdateBytes:
+    """Of the `trained` elements of a shard, a rank has only those `held` where --ep splits the experts."""
     settings, item = job.settings, job.dtype.itemsize
-    parts = job.grad_sync_size if settings.zero else 1
+    parts = job.grad_sync_size if settings.zero else trained / held if held else 1
     updated, matrices = trained / parts, min(trained, matrix_elements(job, layers)) / parts
     moments = sum(
         updated - matrices if m.skips_matrices else updated for m in optimizer_of(settings).moments(settings)
@@ -46,7 +47,7 @@ def update_bytes(job: Job, layers: int, trained: float) -> UpdateBytes:
     else:
         master, weights = (8, item) if job.low_precision else (0, 8)
     # Gradients are zeroed, measured and read. A matrix's is also rewritten twice, with its moment and when whole.
-    rest = 4 * (updated if job.zero3 else trained) + (8 + weights) * updated + 16 * matrices
+    rest = 4 * (updated if job.zero3 else held) + (8 + weights) * updated + 16 * matrices
     if settings.optimizer_bits == 8:
         return UpdateBytes(master * updated + 2 * moments, rest, 16 * moments)
     return UpdateBytes(master * updated + 8 * moments, rest, 0)

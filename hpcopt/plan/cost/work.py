@@ -39,6 +39,7 @@ class Switches(NamedTuple):
     sequence_parallel: bool = False
     offload_activations: bool = False
     lora_dropout: float = 0.0
+    ep: int = 1
 
     @classmethod
     def of(cls, settings: Settings) -> "Switches":
@@ -55,11 +56,12 @@ class _OneLayer(Stage):
         self.tokens = math.lcm(self.tokens, 2 * SEGMENT if spec.recurrent_heads else 1)
         settings = Settings.of(
             method=tuning.method, lora_rank=tuning.rank or 1, lora_targets=",".join(tuning.targets), precision="fp32",
-            recompute=1, seq_len=1, micro_batch_size=self.tokens, global_batch_size=self.tokens, **switches._asdict(),
+            recompute=1, seq_len=1, micro_batch_size=self.tokens, global_batch_size=self.tokens * switches.ep,
+            **switches._asdict(),
         ).knowing(token_ids=tuning.tokens)  # fmt: skip
-        shard = fullest_shards(spec, tp)[-1]
+        shard, ep = fullest_shards(spec, tp)[-1], switches.ep
         self.part = part = RankSpec(
-            Job(replace(spec, stack=(layer,)), settings, Grid(tp)), Position(shard=shard)
+            Job(replace(spec, stack=(layer,)), settings, Grid(tp, 1, ep, 1, ep)), Position(shard=shard)
         )
         self.counting = Counting(self.tokens, spec.hidden, tp, shard, switches.device == "cuda")
         shapes = {buffer.name: buffer.shape for buffer in declare_model(part)}
@@ -71,7 +73,7 @@ class _OneLayer(Stage):
         widened = hollow(*shapes.get("model.widened", ()), kind=HollowState)
         backend, inputs = cast(Any, self.counting), ResidentFlat(arrays[SEGMENT_INPUTS])
         weights = Weights(backend.ops, flats, flats["trained"], widened, None, defaultdict(lambda: [0.5]))
-        super().__init__(part, backend, backend, weights, arrays, inputs=inputs)
+        super().__init__(part, backend, backend, weights, arrays, inputs=inputs, ep=self.counting.trading(ep))
 
     def _on_host(self, work: Callable[[MicroBatch], None]) -> None:
         calls = self.counting.during(lambda: work(self._batch))["calls"]
@@ -119,6 +121,8 @@ class Kind(NamedTuple):
     beside_sums: list[Cost]
     """The work that backward does during each of its sums over the TP group, if any."""
     sizes: dict[Role, int]
+    expert_sizes: dict[Role, int]
+    """The part of those that is experts."""
 
 
 @dataclass(frozen=True)
@@ -133,16 +137,28 @@ class LayerCounts:
     """The elements of the embedding."""
 
     @cached_property
-    def sizes(self) -> dict[Role, float]:
-        return {role: sum(kind.share * kind.sizes[role] for kind in self.kinds) for role in ROLES}
+    def _sizes(self) -> dict[Role, tuple[float, float]]:
+        return {
+            r: (
+                sum(k.share * k.sizes[r] for k in self.kinds),
+                sum(k.share * k.expert_sizes[r] for k in self.kinds),
+            )
+            for r in ROLES
+        }
+
+    def sizes(self, experts_weight: float = 1.0) -> dict[Role, float]:
+        return {role: size + (experts_weight - 1) * experts for role, (size, experts) in self._sizes.items()}
 
     @cached_property
-    def sums(self) -> list[float]:
-        """Over the TP group, in each of `Passes`."""
-        return [
-            sum(kind.share * kind.one_tile[n]["sums"] for kind in self.kinds)
-            for n in range(len(Passes._fields))
-        ]
+    def collectives(self) -> dict[str, list[float]]:
+        """In each of `Passes`."""
+        return {
+            name: [
+                sum(kind.share * kind.one_tile[n][name] for kind in self.kinds)
+                for n in range(len(Passes._fields))
+            ]
+            for name in ("sums", "trades", "traded")
+        }
 
 
 @lru_cache(maxsize=1024)
@@ -153,7 +169,9 @@ def counts_of(spec: ModelSpec, tuning: Tuning, tp: int, switches: Switches) -> L
         one = model.passes(model.tokens // 2)
         two = model.passes(model.tokens) if switches.offload_activations else one
         sizes = model.part.table.layers[0].pattern.sizes
-        kinds.append(Kind(count / spec.layers, one, two, model.counting.beside_sums[:], sizes))
+        blocks = [b for b in model.part.table.layers[0].pattern.blocks.values() if b.rule == "expert"]
+        experts = {role: sum(block.span.size for block in blocks if block.role == role) for role in ROLES}
+        kinds.append(Kind(count / spec.layers, one, two, model.counting.beside_sums[:], sizes, experts))
     table = model.part.shard.vocab.size * spec.hidden
     if switches.offload_activations:  # That cuts the logits into chunks, which are priced by their number.
         plain = counts_of(spec, tuning, tp, switches._replace(offload_activations=False))

@@ -35,6 +35,7 @@ def telling_names(job: Job, names: Iterable[str]) -> list[str]:
     settings, grid = job.settings, job.grid
     possible = {
         "cp": grid.dp_cp_size > 1,
+        "ep": bool(job.spec.mixture) and grid.dp > 1,
         "zero_stage": job.grad_sync_size > 1,
         "sequence_parallel": grid.tp > 1,
         "optimizer_bits": False,

@@ -32,6 +32,7 @@ _TIMES = {
     "offload_s": "waiting for offload",
     "tp_s": "tensor-parallel communication",
     "cp_s": "context-parallel communication",
+    "ep_s": "expert-parallel communication",
     "pp_s": "pipeline communication",
     "bubble_s": "pipeline bubble",
     "dp_s": "data-parallel communication",
@@ -47,9 +48,16 @@ _WITHOUT = {
     "offload": "without offload",
     "tp": "without tensor parallelism",
     "cp": "without context parallelism",
+    "ep": "without expert parallelism",
     "pp": "without the pipeline",
 }
-_GROUPS = {"tp": "tensor-parallel", "cp": "context-parallel", "pp": "pipeline", "dp": "data-parallel"}
+_GROUPS = {
+    "tp": "tensor-parallel",
+    "cp": "context-parallel",
+    "ep": "expert-parallel",
+    "pp": "pipeline",
+    "dp": "data-parallel",
+}
 
 
 def _yes(value: object) -> str:
@@ -109,12 +117,13 @@ def _fit(plan: Figures) -> str:
 
 
 def _axes(*plans: Figures) -> list[str]:
-    uses_cp = any(plan["layout"]["cp"] > 1 for plan in plans)
-    return ["tp", "cp", "pp", "dp"] if uses_cp else ["tp", "pp", "dp"]
+    unused = [name for name in ("cp", "ep") if all(plan["layout"].get(name, 1) == 1 for plan in plans)]
+    return [name for name in ("tp", "cp", "pp", "dp", "ep") if name not in unused]
 
 
 def _grid(plan: Figures) -> str:
-    return " x ".join(f"{name} {plan['layout'][name]:,}" for name in _axes(plan))
+    sizes = [f"{name} {plan['layout'][name]:,}" for name in _axes(plan)]
+    return f"{' x '.join(sizes[:-1])} ({sizes[-1]})" if "ep" in _axes(plan) else " x ".join(sizes)
 
 
 def _offloaded(plan: Figures) -> list[str]:
@@ -263,7 +272,7 @@ def _time(plan: Figures, verbose: bool) -> Iterator[str]:
         [
             [title, in_unit(times[k], unit), percent(times[k] / step)]
             for k, title in _TIMES.items()
-            if times[k]
+            if times.get(k)
         ]
     )
     if plan["blocked_attention"]:

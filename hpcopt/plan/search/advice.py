@@ -106,7 +106,7 @@ def _slow_link(question: PlanRequest, chosen: Candidate) -> Iterator[str]:
 def _batch(question: PlanRequest, chosen: Candidate) -> Iterator[str]:
     job, time = chosen.job, chosen.time
     batch, grid = job.settings.global_batch_size, job.grid
-    kept = {"tp": grid.tp, "cp": grid.cp, "pp": grid.pp}
+    kept = {"tp": grid.tp, "cp": grid.cp, "pp": grid.pp, "ep": grid.ep}
     if batch % grid.dp:
         cause = f"{batch} sequences do not divide among {grid.dp} replicas"
         better = ceil_div(batch, grid.dp) * grid.dp

@@ -14,6 +14,7 @@ from hpcopt.errors import InputError
 from hpcopt.integers import ceil_div
 from hpcopt.layout.grid import tp_sizes
 from hpcopt.layout.job import Job
+from hpcopt.model.moe.expert_settings import ep_sizes
 from hpcopt.optim.choice import moment_names
 from hpcopt.plan.cost.lower_bounds import layer_bytes, state_bytes, working_bytes
 from hpcopt.plan.cost.memory import gpu_runtime, utilization
@@ -46,7 +47,7 @@ _Options = dict[str, tuple[Any, ...]]
 
 
 class OnGrid:
-    """The layouts with one choice of tp, cp and pp."""
+    """The layouts with one choice of tp, cp, pp and ep."""
 
     def __init__(self, question: PlanRequest, base: Job) -> None:
         self._question, self.base = question, base
@@ -200,7 +201,7 @@ def _tp_sizes(question: PlanRequest, plain: Job) -> list[int]:
 def cp_sizes(plain: Job) -> list[int]:
     most = (
         1
-        if plain.spec.recurrent_heads
+        if plain.spec.recurrent_heads or plain.spec.most_kv_heads
         else min(plain.grid.size, max(1, plain.settings.seq_len // _FEWEST_TOKENS))
     )
     return [cp for cp in range(1, most + 1) if plain.grid.size % cp == 0]
@@ -226,5 +227,8 @@ def grids_of(question: PlanRequest) -> list[OnGrid]:
     ):
         if hardware.common_ranks % tp == 0 and hardware.ranks % (tp * cp * pp) == 0:
             with suppress(InputError):
-                grids.append(OnGrid(question, question.fixing(tp=tp, cp=cp, pp=pp).job()))
+                on_grid = question.fixing(tp=tp, cp=cp, pp=pp)
+                grids.append(OnGrid(question, base := on_grid.job()))
+                split = ep_sizes(base)[1:] if is_open("ep") else ()
+                grids += [OnGrid(question, on_grid.fixing(ep=ep).job()) for ep in split]
     return [grid for grid in grids if question.replicas in (None, grid.base.grid.dp)]

@@ -21,6 +21,7 @@ from hpcopt.families import multimodal
 from hpcopt.families.hf_config import ARCHITECTURES
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, format_bytes
 from hpcopt.layout.tensors import Tensor
+from hpcopt.model.moe.expert_settings import adapts_experts
 from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.merged import bands
 from hpcopt.store.hf.quantised import CONFIG_KEY, widened
@@ -34,7 +35,7 @@ from hpcopt.store.hf.safetensors_file import (
     write_file,
 )
 from hpcopt.store.hf.source import INDEX_FILE, NOTES_KEY, SINGLE_FILE, ModelSource, local_weights
-from hpcopt.store.hf.stacked import Output, restacked
+from hpcopt.store.hf.stacked import INTERLEAVING, Output, restacked
 from hpcopt.store.hf.tensor_names import ADAPTER_PREFIX, DOWNLOAD_AGAIN, tensors_in
 from hpcopt.store.hf.untrained import untrained_part
 from hpcopt.store.hf.weights import EMBEDDING, HEAD, stored_weights
@@ -103,12 +104,15 @@ def _as_adapter(model: TrainedModel, merge: bool | None) -> bool:
         if merge is False:
             raise InputError(f"--no-merge would be ignored: {model.name} has no adapters.", "Drop it.")
         return False
-    if not merge and model.settings.token_rows and model.saved_modules.keys() & {EMBEDDING, HEAD}:
+    settings, spec = model.settings, model.spec
+    unloadable = {
+        "token rows beside an embedding or head in modules_to_save": settings.token_rows
+        and model.saved_modules.keys() & {EMBEDDING, HEAD},
+        "adapters on gpt-oss's experts": spec.family == INTERLEAVING and adapts_experts(settings, spec),
+    }
+    for what in (what for what, applies in unloadable.items() if applies):
         if merge is False:
-            raise InputError(
-                "PEFT cannot load token rows beside an embedding or head in modules_to_save.",
-                "Drop --no-merge.",
-            )
+            raise InputError(f"PEFT cannot load {what}.", "Drop --no-merge.")
         return False
     return model.settings.method != "qlora" if merge is None else not merge
 

@@ -63,7 +63,7 @@ def _target_modules(settings: Settings, spec: ModelSpec, multimodal: bool) -> li
     """A vision tower has projections of the same names, which a pattern leaves out."""
     fused = {part: name for name, parts in FUSED_TARGETS.items() if name in spec.modules for part in parts}
     names = list(dict.fromkeys(fused.get(name, name) for name in settings.adapted if name in spec.targets))
-    return rf"(.*\.)?(language_)?model\.layers\..*\.({'|'.join(names)})" if multimodal else names
+    return rf"(.*\.)?(language_)?model\.(layers\..*\.)?({'|'.join(names)})" if multimodal else names
 
 
 def adapter_config(

@@ -19,7 +19,7 @@ _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(|_bias|_blocks)"
 _SINGLE = re.compile(r"(.*\.experts)\.(\d+)\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _MIXTRAL_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
-_INTERLEAVING = "gpt_oss"
+INTERLEAVING = "gpt_oss"
 """Its files have only stacks. In them gate and up alternate, and a matrix of floats is [inputs, outputs]."""
 
 
@@ -36,7 +36,7 @@ def unstacked(stored: dict[str, StoredTensor], spec: ModelSpec) -> dict[str, Sto
             continue
         parts, kind = (_MIXTRAL_PARTS if mixtral else _PARTS)[match[2]], match[3]
         scales, count = name.removesuffix("blocks") + "scales", len(parts)
-        if spec.family == _INTERLEAVING:
+        if spec.family == INTERLEAVING:
             experts = _outputs_first(kind, stack, stored.get(scales))
             tensors = [_every(expert, count, first) for expert in experts for first in range(count)]
         else:
@@ -101,8 +101,8 @@ class Output(NamedTuple):
 
 
 def restacked(outputs: dict[str, Output], spec: ModelSpec) -> dict[str, Output]:
-    """Only for gpt-oss; transformers reads the others one by one too."""
-    if spec.family != _INTERLEAVING:
+    """transformers reads the other families' experts one by one too."""
+    if spec.family not in (INTERLEAVING, "gemma4_text"):
         return outputs
     found, stacks = dict[str, Output](), dict[str, dict[int, dict[str, Output]]]()
     for name, output in outputs.items():
@@ -113,9 +113,18 @@ def restacked(outputs: dict[str, Output], spec: ModelSpec) -> dict[str, Output]:
         found[name] = output
     for name, experts in stacks.items():
         (rows, *columns), dtype, _ = found[name]
-        shape = (len(experts), *columns, rows * len(experts[0]))
-        found[name] = Output(shape, dtype, partial(_interleaved, experts))
+        rows *= len(experts[0])
+        if spec.family == INTERLEAVING:
+            found[name] = Output((len(experts), *columns, rows), dtype, partial(_interleaved, experts))
+        else:
+            found[name] = Output((len(experts), rows, *columns), dtype, partial(_one_by_one, experts))
     return found
+
+
+def _one_by_one(experts: Mapping[int, Mapping[str, Output]]) -> Iterator[NDArray[Any]]:
+    for _, parts in sorted(experts.items()):
+        for name in sorted(parts):
+            yield from parts[name].pieces()
 
 
 def _interleaved(experts: Mapping[int, Mapping[str, Output]]) -> Iterator[NDArray[Any]]:
