@@ -1,15 +1,18 @@
 """Turns settings into a job: for a model, a number of ranks, and at last an amount of data."""
 
+from functools import lru_cache
+
 from hpcopt.config.groups.model import ALL_LINEAR, FUSED_TARGETS, LORA_TARGETS
 from hpcopt.config.groups.steps import BUILT_IN_STEPS
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import Settings
 from hpcopt.errors import InputError
 from hpcopt.integers import ceil_div
-from hpcopt.layout.grid import Grid, check_grid
+from hpcopt.layout.grid import Grid, check_grid, stage_layers
 from hpcopt.layout.job import Job
 from hpcopt.layout.spans import share
-from hpcopt.layout.spec import ModelSpec
+from hpcopt.layout.spec import ModelSpec, Shard
+from hpcopt.layout.tensors import Tuning
 from hpcopt.model.moe.expert_settings import check_ep, check_expert_settings
 from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 
@@ -31,6 +34,7 @@ def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | 
     sequences = share(settings.global_batch_size, grid.dp, 0).size
     settings = settings.restating(micro_batch_size=min(settings.micro_batch_size, sequences))
     _check_against(settings, spec, grid)
+    _check_stages_train(Tuning.of(settings), spec, grid.pp)
     check_ep(job := Job(spec, settings, grid))
     return job
 
@@ -46,6 +50,22 @@ def _on_a_node(settings: Settings, grid: Grid, node_ranks: int) -> int:
     if settings.sync_group == "node" and settings.zero and node_ranks <= size and grid.cp == 1:
         raise InputError("--zero has nothing to share out, since a node holds one replica.", "Drop it.")
     return max(1, node_ranks // size)
+
+
+@lru_cache(maxsize=1024)
+def _check_stages_train(tuning: Tuning, spec: ModelSpec, pp: int) -> None:
+    if tuning.method == "full" or pp == 1:
+        return
+    whole = Shard.of(spec, 1, 0)
+    adapted = [
+        any(entry.role == "trained" for entry in kind.tensors(whole, tuning, 0)) for kind in spec.kinds
+    ]
+    for stage, layers in enumerate(stage_layers(spec, pp)):
+        if not any(adapted[kind] for kind in spec.kind_of_layer[layers.slice]):
+            raise InputError(
+                f"Stage {stage} of --pp {pp} has no layer with any of --lora-targets.",
+                "Use fewer stages, or --lora-targets all-linear.",
+            )
 
 
 def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:

@@ -1,5 +1,6 @@
 """Makes prompts of the rows that training reads, and compares a model's answers with the rows' own."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,6 +38,10 @@ _LONGEST_TOKEN = 128
 
 Record = dict[str, Any]
 """A line of the output."""
+
+_REASONING_END = re.compile(
+    "|".join(map(re.escape, (THOUGHT, "<|channel|>final<|message|>", "<channel|>", "[/THINK]")))
+)
 
 
 @dataclass(frozen=True)
@@ -152,7 +157,7 @@ class Prompts:
         return record | {"tokens": len(tokens), "finish_reason": "stop" if stopped else "length"}
 
     def _essence(self, answer: str) -> str:
-        return answer.rpartition(THOUGHT)[2].strip().removesuffix(self._turn_end).rstrip()
+        return _REASONING_END.split(answer)[-1].strip().removesuffix(self._turn_end).rstrip()
 
     @cached_property
     def _turn_end(self) -> str:

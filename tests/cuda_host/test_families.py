@@ -10,6 +10,7 @@ import pytest
 from tests.cuda_host import rig
 from tests.support.cluster import Cluster
 from tests.support.inside import relative_error
+from tests.support.mixtures import MIXTURES
 from tests.support.runs import Trainer, write_config
 from tests.support.specimens import SPECIMENS
 from tests.support.using import ADAPTERS, exported, logits
@@ -26,12 +27,17 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("name", SPECIMENS)
+CONFIGS = SPECIMENS | {
+    f"{name} with experts": config for name, config in list(MIXTURES.items())[3:] if "," not in name
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS)
 def test_five_steps_adapters_and_generation(cluster, tmp_path, name):
     train = Trainer(cluster, tmp_path)
     train.defaults |= {"max_steps": 5, "global_batch_size": 2, "val_split": 0.0, "precision": "fp32"}
     # Two steps first, so that no norm is still 1 and no bias 0.
-    first = train(model=write_config(tmp_path / "config", SPECIMENS[name]), max_steps=2, learning_rate=0.02)
+    first = train(model=write_config(tmp_path / "config", CONFIGS[name]), max_steps=2, learning_rate=0.02)
     base = exported(first.folder, tmp_path / "base")
     train.defaults |= {
         "model": base,
@@ -41,7 +47,9 @@ def test_five_steps_adapters_and_generation(cluster, tmp_path, name):
         "learning_rate": 0.05,
     }
     # Only on a fused matrix do adapters work differently from Llama's.
-    for method, layouts in [({}, [(1, {}), (4, SPLIT)])] + [(ADAPTERS, [(4, SPLIT)])] * (name == "phi3"):
+    for method, layouts in [({}, [(1, {}), (4, {"ep": 2, "pp": 2} if "experts" in name else SPLIT)])] + [
+        (ADAPTERS, [(4, SPLIT)])
+    ] * (name == "phi3"):
         cpu = train(**method)
         for ranks, layout in layouts:
             gpu = train(ranks, device="cuda", **method, **layout)

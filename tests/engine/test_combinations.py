@@ -12,10 +12,10 @@ from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.grid import tp_sizes
 from hpcopt.store.plan_file import read_plan
 from tests.engine.test_layouts import SMALL_CHUNKS, assert_same_curve
-from tests.engine.test_zero import banded
+from tests.engine.test_zero import SPREAD, banded
 from tests.support.cluster import RANKS
 from tests.support.mixtures import MIXTURES
-from tests.support.runs import counting_pairs, small_config
+from tests.support.runs import VOCAB, counting_pairs, small_config
 from tests.support.specimens import SPECIMENS
 from tests.training.faults import as_flags
 
@@ -30,6 +30,8 @@ def random_job(draw, train, configs):
     config = draw.choice(configs)
     if "kv_lora_rank" not in config and "num_global_key_value_heads" not in config:
         config = config | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    if config.get("hidden_size_per_layer_input"):
+        config = config | {"vocab_size_per_layer_input": SPREAD * VOCAB}
     if "layer_types" not in config:
         config = config | {"num_hidden_layers": draw.choice([4, 5])}
     values = banded(train, counting_pairs() if pairs else None, draw.random() < 0.5, config)
@@ -39,6 +41,8 @@ def random_job(draw, train, configs):
         targets = draw.choice(["all-linear", "q_proj,k_proj,v_proj", "o_proj,down_proj"])
         values |= {"lora_rank": 3, "lora_alpha": 6.0, "lora_targets": targets}
         values["lora_dropout"] = None if pairs else draw.choice([0, 0.2])
+        if "linear_num_key_heads" in config:  # Each stage must have an adapter.
+            values["lora_targets"] = draw.choice(["all-linear", "in_proj_qkv,in_proj_a,k_proj"])
         if configs is not CONFIGS:
             values |= {"lora_targets": draw.choice(["all-linear", None]), "lora_dropout": None}
     if draw.random() < 0.3:

@@ -95,7 +95,7 @@ def test_every_token_picks_the_same_expert(train, tmp_path):
         "micro_batch_size": 2,
     }
     run = train(4, ep=4, **values)
-    assert run.column("max_expert_load").tolist() == [1.0] * 4
+    assert run.column("max_expert_load") == [1.0] * 4
     assert_same_curve(run, train(**values))
 
 
@@ -170,3 +170,23 @@ def test_the_recipe_adapts_only_attention(train):
 def test_refusals(train, values, message):
     with pytest.raises(InputError, match=message):
         train(**values)
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "message"),
+    [
+        ("qwen3_5_moe", {"cp": 3}, "--cp cannot split a sequence for Gated DeltaNet"),
+        (
+            "qwen3_5_moe",
+            ADAPTERS | {"pp": 3, "lora_targets": "q_proj"},
+            "Stage 0 of --pp 3 has no layer with",
+        ),
+        ("gemma4", {"cp": 3}, "--cp needs as many KV heads in every layer"),
+        ("gemma4", {"tp": 3, "tp_uneven": True}, "4 KV heads of other layers"),
+        ("glm4_moe", {"router_z_loss": 0.1}, "this model's are sigmoids"),
+        ("gpt_oss", {"ep": 3}, "the 8 experts. Sizes that work: 1"),
+    ],
+)
+def test_what_a_family_cannot_take_is_refused_by_name(train, family, values, message):
+    with pytest.raises(InputError, match=message):
+        train(3, **of_family(train, family), **values)

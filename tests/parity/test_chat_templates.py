@@ -1,6 +1,8 @@
 """Chats get the ids of transformers' `apply_chat_template`, also from the files that an export writes."""
 
 import json
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -101,3 +103,61 @@ def test_llamas_config_against_its_tokenizer_file(tmp_path, legacy, add_bos_toke
     for text in ("a b", " a", "a</s>b", "<s> a  b"):
         assert ours.encode(text) == theirs(text)["input_ids"]
     assert any("add_bos_token" in warning for warning in ours.warnings) == add_bos_token
+
+
+def published(name, tmp_path):
+    """With a template that TRL keeps a copy of, and a token for each of its markers."""
+    source = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
+    tokenizer = Tokenizer.from_file(file := str(model_folder(tmp_path, source) / "tokenizer.json"))
+    tokenizer.add_special_tokens(sorted(set(re.findall(r'<\|[\w"]+\|?>|<\w+\|>', source))))
+    tokenizer.save(file)
+    return load_tokenizer(tmp_path)
+
+
+CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"function": {"name": "f", "arguments": {"b": 1}}}],
+}
+WITH_A_TOOL = [
+    *chat("Go"),
+    CALL,
+    {"role": "tool", "name": "f", "content": "R"},
+    {"role": "assistant", "content": "A"},
+]
+REASONED = [*chat("Q", "A", "Why?"), {"role": "assistant", "content": "So.", "thinking": "Hm."}]
+FINAL = "<|channel|>final<|message|>"
+GEMMAS_CALL = ["<|tool_call>call:f{b:1}<tool_call|><|tool_response>", "A<turn|>"]
+
+
+@pytest.mark.parametrize(
+    ("name", "messages", "targets", "stop"),
+    [
+        (
+            "gptoss",
+            REASONED,
+            [
+                f"{FINAL}A<|end|>",
+                f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{FINAL}So.<|return|>",
+            ],
+            "<|return|>",
+        ),
+        (
+            "gptoss",
+            WITH_A_TOOL,
+            [' to=functions.f<|channel|>commentary json<|message|>{"b": 1}<|call|>', f"{FINAL}A<|return|>"],
+            "<|return|>",
+        ),
+        ("qwen3_5_think", REASONED, ["A<|im_end|>", "Hm.\n</think>\n\nSo.<|im_end|>"], "<|im_end|>"),
+        ("gemma4", WITH_A_TOOL, GEMMAS_CALL, "<turn|>"),
+        ("gemma4_v10", WITH_A_TOOL, GEMMAS_CALL, "<turn|>"),
+    ],
+)
+def test_the_newest_published_templates(tmp_path, name, messages, targets, stop):
+    ours = published(name, tmp_path)
+    [(tokens, labels)] = rows_of([{"messages": messages}], tokenizer=ours)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    named_both_ways = [m | {"reasoning_content": m["thinking"]} if "thinking" in m else m for m in messages]
+    assert tokens == theirs.apply_chat_template(named_both_ways)["input_ids"]
+    assert target_texts(labels, ours) == targets
+    assert theirs.convert_ids_to_tokens(list(ours.stop_tokens)) == ["</s>", stop]

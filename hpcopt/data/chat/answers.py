@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 from hpcopt.data.chat.sandbox import OPEN
 from hpcopt.data.chat.template import MARKS, STAND_IN, ChatTemplate, shared_start
@@ -10,6 +11,7 @@ from hpcopt.errors import InputError
 
 TextSpan = tuple[int, int]
 
+_RESULT = "zqresultqz"
 LONGEST_PREAMBLE = 64
 """Characters that a template may put between its generation prompt and an answer, such as `<think>`."""
 
@@ -26,7 +28,7 @@ def render(template: ChatTemplate, chat: Chat) -> tuple[str, list[TextSpan]]:
         contents = _locate_all(template, text, chat, answers)
         contents = contents or _locate_all(template, text, chat, answers[:-1])
         contents += [_locate(template, text, chat, index) for index in answers[len(contents) :]]
-        spans = [_widen(template, text, span) for span in contents]
+        spans = [_widen(template, text, span, before[1]) for before, span in pairwise([(0, 0), *contents])]
     if not any(messages[index].get("weight") == 0 or UNTRAINED in messages[index] for index in answers):
         return text, spans
     if len(spans) != len(answers):
@@ -60,8 +62,11 @@ def _locate_all(template: ChatTemplate, text: str, chat: Chat, answers: list[int
     """One more rendering finds every answer, if what stands between them does not depend on them. Else none."""
     if not answers:
         return []
+    messages = _with_stand_ins(chat.messages, set(answers))
     try:
-        between = template.text(_with_stand_ins(chat.messages, set(answers)), chat).split(STAND_IN)
+        between = template.text(messages, chat).split(STAND_IN)
+        if not _keeps_tools(template, messages, chat):
+            return []
     except InputError:  # A template may insist on the call that a tool answers.
         return []
     if len(between) != len(answers) + 1 or not text.startswith(between[0]):
@@ -78,6 +83,16 @@ def _locate_all(template: ChatTemplate, text: str, chat: Chat, answers: list[int
         spans.append((start, stop))
         start = stop + len(after)
     return spans if start == len(text) else []
+
+
+def _keeps_tools(template: ChatTemplate, messages: list[Message], chat: Chat) -> bool:
+    """Gemma 4 leaves out the results of calls that are gone, and they would pass for a part of the answer."""
+    probed = [
+        message | {"content": _RESULT} if message["role"] == "tool" else message for message in messages
+    ]
+    return probed == messages or template.text(probed, chat).count(_RESULT) >= sum(
+        m["role"] == "tool" for m in messages
+    )
 
 
 def _locate(template: ChatTemplate, text: str, chat: Chat, index: int) -> TextSpan:
@@ -106,12 +121,12 @@ def _changed(text: str, other: str) -> TextSpan:
     return start, len(text) - shared_start(text[start:][::-1], other[start:][::-1])
 
 
-def _widen(template: ChatTemplate, text: str, content: TextSpan) -> TextSpan:
-    """The model writes everything from the generation prompt up to and with the end marker."""
+def _widen(template: ChatTemplate, text: str, content: TextSpan, earliest: int) -> TextSpan:
+    """The model writes all from the generation prompt, if one follows `earliest`, up to and with the end marker."""
     start, stop = content
     end = template.turn_end.text
     if prompt := template.generation_prompt:
-        found = text.rfind(prompt, max(0, start - len(prompt) - LONGEST_PREAMBLE), start)
+        found = text.rfind(prompt, max(earliest, start - len(prompt) - LONGEST_PREAMBLE), start)
         if found >= 0 and not (end.strip() and end.strip() in text[found + len(prompt) : start]):
             start = found + len(prompt)
     for marker in (end, end.lstrip()):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -91,6 +92,18 @@ class ChatTemplate:
             return None
         shared = after_answer[: shared_start(after_answer, after_question)]
         return max(filter(shared.startswith, self._added_tokens), key=len, default=None)
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """Those that end an answer. In harmony the end of earlier turns also parts a reasoning from its answer."""
+        last, earlier = self.turn_end.token, self.earlier_turn_end
+        with suppress(InputError):
+            reasoned = self.text(
+                [*self.opening, {"role": "assistant", "content": STAND_IN, REASONING: STAND_IN}]
+            )
+            if earlier and any(earlier in between for between in reasoned.split(STAND_IN)[1:-1]):
+                earlier = None
+        return [token for token in (last, earlier) if token and last]
 
     @cached_property
     def opening(self) -> list[Message]:

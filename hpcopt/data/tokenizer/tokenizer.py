@@ -165,8 +165,7 @@ class Tokenizer:
         stops = [self.end_token, *self._configured_stops]
         # A model's own template may be one that cannot run here, which matters only once it is used.
         with suppress(InputError):
-            if token := self.template.turn_end.token:
-                stops += map(self._backend.token_to_id, (token, self.template.earlier_turn_end or token))
+            stops += map(self._backend.token_to_id, self.template.stop_tokens)
         return tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
     @cached_property

@@ -101,15 +101,16 @@ def _forward(function):
 
 for _name in ("reshape", "ravel", "transpose", "swapaxes", "squeeze"):
     setattr(ndarray, _name, functools.partialmethod(ndarray._view, getattr(np.ndarray, _name)))
-for _name in ("astype", "sum", "max", "mean"):
+for _name in ("astype", "sum", "max", "mean", "argsort", "repeat"):
     setattr(ndarray, _name, _forward(getattr(np.ndarray, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "xor", "lshift", "rshift"):
     for _form in ("", "r", "i"):
         setattr(ndarray, f"__{_form}{_name}__", _forward(getattr(np.ndarray, f"__{_form}{_name}__")))
-for _name in ("neg", "eq", "lt", "gt", "ge"):
+for _name in ("neg", "abs", "pow", "eq", "lt", "le", "gt", "ge"):
     setattr(ndarray, f"__{_name}__", _forward(getattr(np.ndarray, f"__{_name}__")))
 for _name in "abs arange clip concatenate exp log rint sort sqrt square tanh unique where zeros_like".split():  # noqa: SIM905
     globals()[_name] = _forward(getattr(np, _name))
+log1p, logaddexp, repeat = map(_forward, (np.log1p, np.logaddexp, np.repeat))
 ascontiguousarray, maximum, minimum = map(_forward, (np.ascontiguousarray, np.maximum, np.minimum))
 
 
