@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.families import SHAPES
 from hpcopt.families.presets import PRESETS
 
 SEQ_LEN, STEPS = 512, 3
@@ -35,6 +36,8 @@ RUNS = {
         "--global-batch-size 1 --tp 2 --no-sequence-parallel --from-scratch --model {folder}/one-kv-head.json",
     ),
     "pp2": (2, "--global-batch-size 2 --micro-batch-size 1 --pp 2"),
+    **{name: (1, f"--global-batch-size 1 --from-scratch --model {{folder}}/{name}.json") for name in SHAPES},
+    "ep2": (2, "--global-batch-size 2 --from-scratch --ep 2 --no-zero --model {folder}/deepseek-v3.json"),
 }
 """The ranks, and the flags that overrule the usual ones."""
 _SMOL = PRESETS["smollm2-135m"]
@@ -43,6 +46,7 @@ CONFIGS = {
     "experts": _SMOL
     | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_hidden_layers": 6}
     | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    **SHAPES,
 }
 WORDS = "the plan adds up every buffer that a rank holds and a real run shows whether it was right"
 

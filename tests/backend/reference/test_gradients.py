@@ -5,7 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpcopt.backend.ops import AttentionArgs, CacheRows, DropoutMask, Examples, Groups, Heads, Routing
+from hpcopt.backend.ops import (
+    AttentionArgs,
+    CacheRows,
+    DropoutMask,
+    Examples,
+    Gating,
+    Glu,
+    Groups,
+    Heads,
+    Routing,
+)
 from hpcopt.backend.reference import ReferenceOps
 
 OPS = ReferenceOps()
@@ -158,28 +168,40 @@ def test_swiglu(noise, gelu):
     assert_gradient(loss, gate_up, d_gate_up)
 
 
-@pytest.mark.parametrize("renormalise", [False, True])
-def test_routed_experts_of_which_a_rank_holds_the_last_three(noise, renormalise):
+@pytest.mark.parametrize(
+    ("gating", "glu"),
+    [
+        (Gating(False), Glu()),
+        (Gating(True), Glu(1.7, 1.5, 1.0)),
+        (Gating(True, True, 2.5), Glu(1.6, cubic=0.07)),
+        (Gating(False, True), Glu(squashes_weights=True)),
+    ],
+)
+def test_routed_experts_of_which_a_rank_holds_the_last_three(noise, gating, glu):
     experts, picks, tokens = 5, 2, 9
     logits, x, matrices = noise(tokens, experts), noise(tokens, 4), noise(3 * 6, 4)
-    d_out, d_scores = noise(tokens, 3), noise(experts)
+    d_out, d_sums, rows = noise(tokens, 3), noise(experts + 1), tokens * picks
 
     def forward():
-        indices = (np.zeros(shape, np.int32) for shape in ((tokens, picks), (tokens, picks), tokens * picks))
-        routing = Routing(logits.copy(), *indices, noise(tokens * picks), np.zeros(experts + 1, np.int32))
-        OPS.route(routing, renormalise, sums := np.zeros(experts))
+        *indices, starts = (
+            np.zeros(n, np.int32) for n in ((tokens, picks), (tokens, picks), rows, rows, experts + 1)
+        )
+        routing = Routing(logits.copy(), noise(tokens), *indices, noise(rows), starts)
+        OPS.route(routing, gating, np.zeros(experts), sums := np.zeros(experts + 1))
         first = int(routing.starts[2])
-        rows, groups = x[routing.tokens[first:]], Groups(routing.starts[2:] - first)
-        OPS.grouped_matmul(rows, groups, matrices, True, gate_up := noise(len(rows), 6))
-        OPS.weighted_swiglu(gate_up, routing.weights[first:], inner := noise(len(rows), 3))
-        OPS.sum_picks(inner, routing.places, first, out := noise(tokens, 3))
-        return (out * d_out).sum() + sums @ d_scores, routing, first, rows, groups, gate_up
+        own, groups = x[routing.tokens[first:]], Groups(routing.starts[2:] - first)
+        OPS.grouped_matmul(own, groups, matrices, True, gate_up := noise(len(own), 6))
+        OPS.weighted_swiglu(gate_up, routing.weights[first:], inner := noise(len(own), 3), glu)
+        OPS.sum_picks(inner, routing.places, first, out := noise(tokens, 3), False)
+        return (out * d_out).sum() + sums @ d_sums, routing, first, own, groups, gate_up
 
-    _, routing, first, rows, groups, gate_up = forward()
+    _, routing, first, own, groups, gate_up = forward()
     np.testing.assert_array_equal(routing.picks, np.argsort(-logits)[:, :picks])
-    OPS.weighted_swiglu_backward(d_out[routing.tokens[first:]], gate_up, d_weights := routing.weights[first:])
-    OPS.grouped_gradient(gate_up, rows, groups, d_matrices := np.zeros_like(matrices))
-    OPS.route_backward(d_weights, first, routing, renormalise, d_scores)
+    OPS.weighted_swiglu_backward(
+        d_out[routing.tokens[first:]], gate_up, d_weights := routing.weights[first:], glu
+    )
+    OPS.grouped_gradient(gate_up, own, groups, d_matrices := np.zeros_like(matrices))
+    OPS.route_backward(d_weights, first, routing, gating, d_sums)
     assert_gradient(lambda: forward()[0], matrices, d_matrices)
     assert_gradient(lambda: forward()[0], logits, routing.scores)
 
