@@ -26,7 +26,9 @@ SLOW_LINK_FLAGS = " ".join(f"{flag(name)} {value}" for name, value in SLOW_LINK_
 
 def describe_strategy(settings: Settings, replicas: int) -> str:
     if settings.pool:
-        return "one job of a pool" + ("" if settings.compress == "none" else f", which exchanges {settings.compress}")
+        return "one job of a pool" + (
+            "" if settings.compress == "none" else f", which exchanges {settings.compress}"
+        )
     if strategy_of(settings).lockstep:
         return settings.strategy
     every, delay, size = settings.sync_every, settings.overlap, settings.group_size

@@ -70,11 +70,12 @@ class FusedOps(FusedExperts, FusedRecurrent):
             self._run("matmul", parts, paired, *left, *right, out, *how, self._tiles)
 
     def batched_matmul(
-        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False
+        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False,
+        rough: bool = False,
     ) -> None:  # fmt: skip
         if not out.size:
             return
-        (batch, rows, columns), paired = out.shape, self._paired(a)
+        (batch, rows, columns), paired = out.shape, self._paired(a) or (rough and self._pairs)
         left, right, (results, _) = map(_stacked, (a, b, out))
         # A matrix is cut only where whole ones would not keep all threads busy to the end.
         threads = 1 if batch >= self._most_parts else self._threads // math.gcd(self._threads, batch)

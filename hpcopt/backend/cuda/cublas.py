@@ -15,7 +15,7 @@ from hpcopt.backend.ops import Array
 from hpcopt.layout.buffers import BF16, FP16, FP32, DType
 
 DATA_TYPES = {FP32: 0, FP16: 2, BF16: 14}
-COMPUTE_32F = 68
+COMPUTE_32F, COMPUTE_32F_FAST_TF32 = 68, 77
 """Tensor cores for 16-bit inputs; fp32 inputs keep all their bits."""
 DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 GEMM_DEFAULT = -1
@@ -111,14 +111,16 @@ class Cublas:
         scale: float = 1.0,
         accumulate: bool = False,
         batch: int = 1,
+        rough: bool = False,
     ) -> None:
         """out (+)= scale * a @ b, where `sizes` are the rows, the inner size and the columns."""
         start, left, right, result = self._arguments(a, b, out, sizes, scale, accumulate)
+        compute = COMPUTE_32F_FAST_TF32 if rough else COMPUTE_32F
         if batch == 1:
-            self._call("cublasGemmEx", *start, *left, *right, *result, COMPUTE_32F, GEMM_DEFAULT)
+            self._call("cublasGemmEx", *start, *left, *right, *result, compute, GEMM_DEFAULT)
         else:
             operands = *left, b.step, *right, a.step, *result, out.step
-            self._call("cublasGemmStridedBatchedEx", *start, *operands, batch, COMPUTE_32F, GEMM_DEFAULT)
+            self._call("cublasGemmStridedBatchedEx", *start, *operands, batch, compute, GEMM_DEFAULT)
 
     def batched_products(
         self, a: Matrix, b: Matrix, out: Matrix, sizes: tuple[int, int, int], scale: float, batch: int
@@ -142,12 +144,13 @@ class Cublas:
         self._call(GROUPED, self._handle, *shapes, alpha, *operands, len(rows), ones, COMPUTE_32F)
 
     def batched_matmul(
-        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False
+        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False,
+        rough: bool = False,
     ) -> None:  # fmt: skip
         """cuBLAS has no symmetric product for 16 bits, or for batches."""
         if out.size:
             left, right, result = (Matrix.of(x[0])._replace(step=x[0].size) for x in (a, b, out))
-            self.product(left, right, result, (*a.shape[1:], b.shape[2]), scale, accumulate, len(out))
+            self.product(left, right, result, (*a.shape[1:], b.shape[2]), scale, accumulate, len(out), rough)
 
     def matmul(self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False) -> None:
         (rows, inner), columns = a.shape, b.shape[1]

@@ -87,11 +87,13 @@ class CoreOperations(Protocol):
         """
 
     def batched_matmul(
-        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False
+        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False,
+        rough: bool = False,
     ) -> None:  # fmt: skip
         """`matmul` of each matrix in three stacks of one type. `a` and `b` may have their last axes swapped.
 
         `symmetric` promises that each result is, up to rounding, so that half of it may be mirrored.
+        `rough` allows fp32 operands to be rounded as far as bf16.
         """
 
     def unit_norm(self, x: Array, least: float) -> None:

@@ -49,6 +49,11 @@ class CoreCases(CaseMaker):
             yield call(
                 "batched_matmul", y[:1], half[:1].astype(dtype), self.noise(1, m, k, dtype=dtype), 2.0, True
             )
+        if self.dtype == BF16:  # Whatever is rounded, these stay as they are.
+            x, y = (self.noise(3, rows, k).astype(FP32) for rows in (n, m))
+            turned = ColumnSlice(x, slice(None), True)
+            yield call("batched_matmul", y, turned, self.fp32(3, m, n), 1.0, True, False, True)
+            yield call("batched_matmul", turned, x, self.fp32(3, k, k), 0.5, False, False, True)
 
     def unit_norm(self) -> Iterator[Case]:
         for dtype in self.types:

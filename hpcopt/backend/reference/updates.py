@@ -13,7 +13,8 @@ from hpcopt.layout.moments import CUT_BITS, DITHER, MOMENT_BLOCK, MOMENT_BYTES, 
 
 class UpdateOps(ArrayOps):
     def batched_matmul(
-        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False
+        self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False, symmetric: bool = False,
+        rough: bool = False,
     ) -> None:  # fmt: skip
         (add_to if accumulate else store)(out, scale * (wide(a) @ wide(b)))
 

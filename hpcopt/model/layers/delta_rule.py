@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hpcopt.backend.ops import Array, Ops
 from hpcopt.backend.ops.recurrent import CHUNK, Chunks, DeltaInputs
 from hpcopt.integers import ceil_div
+from hpcopt.layout.buffers import BF16
 from hpcopt.model.weights import carve
 
 SEGMENT = 4 * CHUNK
@@ -95,11 +96,15 @@ class Segment:
         else:
             self._ops.combine(place, 1.0, state)
 
+    def _matmul(self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False) -> None:
+        """A bf16 run rounds the operands, as the authors' kernels do. The state and all sums stay in fp32."""
+        self._ops.batched_matmul(a, b, out, scale, accumulate, False, self._inputs.mixed.dtype == BF16)
+
     def _take(self, names: str) -> list[Array]:
         return [self._arrays[name] for name in names.split()]
 
     def _forward(self) -> None:
-        ops, c, matmul = self._ops, self._chunks, self._ops.batched_matmul
+        ops, c, matmul = self._ops, self._chunks, self._matmul
         scores, gram, inverse, news, states = self._take("scores gram inverse news states")
         ops.fill_chunks(self._inputs, c)
         matmul(c.queries, _turned(c.keys), scores)
@@ -120,7 +125,7 @@ class Segment:
 
     def backward(self, d_last_state: Array | None) -> tuple[Array, Array]:
         """From the gradient in `out`, over the inputs. Returns the first state's, and each chunk's of the rates."""
-        ops, c, matmul, d_out = self._ops, self._chunks, self._ops.batched_matmul, self.out
+        ops, c, matmul, d_out = self._ops, self._chunks, self._matmul, self.out
         scores, gram, inverse, news, states = self._take("scores gram inverse news states")
         d_queries, d_keys, d_factors, d_scores, d_states = self._take(
             "d_queries d_keys d_factors d_scores d_states"

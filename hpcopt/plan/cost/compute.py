@@ -27,7 +27,7 @@ _CALLS_AFTER_A_WAIT = 5
 _BYTES_A_SCORE = 40
 """That blocked attention reads and writes, in forward and backward together."""
 _NF4_BYTES = 0.5
-_FP32_SLOWER = {(True, 2): 15, (True, 4): 1.5, (False, 2): 3, (False, 4): 1.5}
+_FP32_SLOWER = {(True, 2): 6, (True, 4): 1.5, (False, 2): 2, (False, 4): 1.5}
 """An assumption: small fp32 matmuls against the run's own, by whether on a GPU and by the bytes of a value."""
 _CPU_PASSES = 3
 """Over a matrix for each use: it is read, packed into panels, and read again."""

@@ -13,7 +13,7 @@ from hpcopt.backend.cpu.kernels.language import (
     share,
     subroutine,
 )
-from hpcopt.backend.cpu.kernels.matrix import Matrix, Row, floats, known_fp32, up_to
+from hpcopt.backend.cpu.kernels.matrix import Matrix, Row, floats, known_fp32, read_ahead, up_to
 from hpcopt.backend.cpu.kernels.vectors import Vector, fma, lane_sum, lane_zero, load, sigmoid, splat, store
 from hpcopt.backend.cpu.target import LANES
 
@@ -50,6 +50,7 @@ def causal_conv(task: Task, x: Matrix, weight: Matrix, positions: Ints, out: Mat
         _turn_taps(weight, left, left + width, taps)
         for row in range(x.rows):
             for at in range(0, width, LANES):
+                read_ahead(x, row + 8, left + at)
                 total = _convolved(x, row, left, at, taps, min(weight.columns, positions[row] + 1))
                 out[row, left + at] = total * sigmoid(total)
 
@@ -68,6 +69,8 @@ def causal_conv_backward(
         # A row of x gets its gradient once the last row that reads it is done.
         for row in range(x.rows + count - 1):
             for at in range(0, width if row < x.rows else 0, LANES):
+                read_ahead(x, row + 8, left + at)
+                read_ahead(d_out, row + 8, left + at)
                 seen = min(count, positions[row] + 1)
                 total = _convolved(x, row, left, at, taps, seen)
                 d_total = d_out[row, left + at] = d_out[row, left + at] * _silu_slope(total, sigmoid(total))

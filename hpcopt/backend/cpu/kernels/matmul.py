@@ -14,7 +14,16 @@ from hpcopt.backend.cpu.kernels.language import (
     share,
     subroutine,
 )
-from hpcopt.backend.cpu.kernels.matrix import KIND_FP32, Matrix, floats, known_bf16, one_of, read_ahead, up_to
+from hpcopt.backend.cpu.kernels.matrix import (
+    KIND_FP32,
+    Matrix,
+    floats,
+    known_bf16,
+    known_fp32,
+    one_of,
+    read_ahead,
+    up_to,
+)
 from hpcopt.backend.cpu.kernels.pairs import pair_across, pair_along, pairs
 from hpcopt.backend.cpu.kernels.tiles import PANEL, product, transpose, transpose_square
 from hpcopt.backend.cpu.kernels.vectors import load, splat, store
@@ -27,10 +36,13 @@ def _copy_along(
     paired: bool, source: Matrix, top: int, first: int, rows: int, inner: int, out: Floats
 ) -> None:
     """Of a matrix whose rows run along the inner axis, into [rows, BLOCK_INNER]."""
-    narrow = known_bf16(source)
+    narrow, wide = known_bf16(source), known_fp32(source)
     for row in range(top, top + rows):
         to = advance(out, (row - top) * BLOCK_INNER)
-        if paired:
+        if paired and source.kind == KIND_FP32:
+            for column in range(first, first + inner, 2 * LANES):
+                store(to, (column - first) // 2, pair_along(wide[row, column], wide[row, column + LANES]))
+        elif paired:
             for column in range(first, first + inner, 2 * LANES):
                 read_ahead(narrow, row + 16, column)
                 store(to, (column - first) // 2, pair_along(narrow[row, column], narrow[row, column + LANES]))
@@ -45,12 +57,14 @@ def _copy_across(
     paired: bool, source: Matrix, first: int, left: int, inner: int, columns: int, out: Floats, width: int
 ) -> None:
     """Of a matrix whose columns run along it, into panels of [BLOCK_INNER, width]."""
-    narrow, ahead = known_bf16(source), 16 if columns <= BLOCK_ROWS else 4
+    narrow, wide, ahead = known_bf16(source), known_fp32(source), 16 if columns <= BLOCK_ROWS else 4
     for word in range((inner + 1) // 2 if paired else inner):
         for column in range(0, columns, LANES):
             lane, at = column % width, left + column
-            if paired:
-                row = first + 2 * word
+            row = first + 2 * word
+            if paired and source.kind == KIND_FP32:
+                value = pair_across(wide[row, at], wide[row + 1, at] if row + 1 < source.rows else splat(0.0))
+            elif paired:
                 read_ahead(narrow, row + 2 * ahead, at)
                 read_ahead(narrow, row + 2 * ahead + 1, at)
                 value = pair_across(
@@ -86,9 +100,9 @@ def _rows_of(
     if flipped:
         _copy_across(paired, a, first, top, inner, rows, spare, BLOCK_ROWS)
         return spare, 1, BLOCK_ROWS
-    if a.kind == KIND_FP32:
+    if a.kind == KIND_FP32 and not paired:
         return floats(a, top, first), a.stride, 1
-    if paired and a.stride % 2 == 0 and inner % 2 == 0:
+    if paired and a.kind != KIND_FP32 and a.stride % 2 == 0 and inner % 2 == 0:
         return pairs(a, top, first), a.stride // 2, 1
     _copy_along(paired, a, top, first, rows, inner, spare)
     return spare, BLOCK_INNER, 1

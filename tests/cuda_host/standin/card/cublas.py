@@ -44,11 +44,12 @@ def _matrices(batch, rows, columns, transposed, start, kind, leading, stride):
 
 def _product(handle, transa, transb, m, n, k, alpha, beta, batch, compute_type, algorithm, *operands):
     assert handles[handle]["mode"] == 16, "reductions must stay in fp32"
-    assert (compute_type, algorithm) == (68, -1) and {transa, transb} <= {0, 1}
+    assert compute_type in (68, 77) and algorithm == -1 and {transa, transb} <= {0, 1}
     a = _matrices(batch, m, k, transa, *operands[:4])
     b = _matrices(batch, k, n, transb, *operands[4:8])
     c = _matrices(batch, m, n, 0, *operands[8:])
     assert a.dtype == b.dtype and c.dtype in (a.dtype, np.float32), "cuBLAS has no such mix of types"
+    assert compute_type == 68 or a.dtype == np.float32, "only fp32 is rounded to TF32"
     assert not np.shares_memory(c, a) and not np.shares_memory(c, b), "the result overlaps an operand"
     assert batch == 1 or not np.shares_memory(c[0], c[1]), "the results overlap"
     workspace = handles[handle]["workspace"]
