@@ -56,7 +56,7 @@ def test_no_strategy_is_known_by_name_outside_its_package_and_the_settings():
 
 
 DECLARATION = """
-    z_loss: float = option(0.25, "weight of the logits' penalty", "X", bounds=FRACTION)
+    logit_penalty: float = option(0.25, "weight of the logits' penalty", "X", bounds=FRACTION)
     note: str = option("none", "a remark on the run", "TEXT", resume=Resume.CARRY)
 """
 
@@ -84,15 +84,15 @@ def outcome(*words, saved=None):
         return error.cause
     return settings.restating(device="cpu").knowing(replicas=1).to_json()
 
-first = outcome("--z-loss", "0.5", "--note", "a")
-older = {key: value for key, value in outcome().items() if key not in ("z_loss", "note")}
+first = outcome("--logit-penalty", "0.5", "--note", "a")
+older = {key: value for key, value in outcome().items() if key not in ("logit_penalty", "note")}
 print(json.dumps({
     "help": " ".join(parser.format_help().split()),
     "flag": first,
     "run file": outcome("--config", "run.toml"),
-    "out of bounds": outcome("--z-loss", "1"),
+    "out of bounds": outcome("--logit-penalty", "1"),
     "resumed": outcome("--note", "b", saved=first),
-    "changed": outcome("--z-loss", "0.1", saved=first),
+    "changed": outcome("--logit-penalty", "0.1", saved=first),
     "from an older checkpoint": outcome(saved=older),
 }))
 """
@@ -105,14 +105,14 @@ def test_a_new_setting_needs_only_its_declaration(tmp_path, monkeypatch):
         'class OptimizerConfig(SettingsGroup, group="optimizer"):',
     )
     file.write_text(file.read_text().replace(group, group + DECLARATION))
-    (tmp_path / "run.toml").write_text("z-loss = 0.125")
+    (tmp_path / "run.toml").write_text("logit-penalty = 0.125")
     (tmp_path / "use.py").write_text(USE)
     monkeypatch.chdir(tmp_path)
     found = json.loads(launch.python(0, tmp_path / "use.py").stdout)
-    assert "--z-loss X weight of the logits' penalty (default: 0.25)" in found["help"]
-    assert (found["flag"]["z_loss"], found["flag"]["given"]) == (0.5, ["note", "z_loss"])
-    assert found["run file"]["z_loss"] == 0.125
-    assert found["out of bounds"] == "--z-loss is 1.0."
-    assert (found["resumed"]["z_loss"], found["resumed"]["note"]) == (0.5, "b")
-    assert found["changed"] == "--z-loss is 0.1, but c.h5 was trained with 0.5."
-    assert found["from an older checkpoint"]["z_loss"] == 0.25
+    assert "--logit-penalty X weight of the logits' penalty (default: 0.25)" in found["help"]
+    assert (found["flag"]["logit_penalty"], found["flag"]["given"]) == (0.5, ["note", "logit_penalty"])
+    assert found["run file"]["logit_penalty"] == 0.125
+    assert found["out of bounds"] == "--logit-penalty is 1.0."
+    assert (found["resumed"]["logit_penalty"], found["resumed"]["note"]) == (0.5, "b")
+    assert found["changed"] == "--logit-penalty is 0.1, but c.h5 was trained with 0.5."
+    assert found["from an older checkpoint"]["logit_penalty"] == 0.25

@@ -110,7 +110,7 @@ def test_they_give_the_plain_curve_in_the_planned_bytes(train, seed):
     assert_same_curve(moved, plain)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_the_same_with_experts(train, seed):
     plain, moved = plain_and_moved(train, seed, list(MIXTURES.values())[3:])

@@ -74,6 +74,7 @@ def test_experts_split_over_replicas(train, family, ranks, layout, method):
     assert_same_curve(train(ranks, **layout, **values), train(**values))
 
 
+@pytest.mark.long
 def test_every_token_picks_the_same_expert(train, tmp_path):
     """One rank of four then gets all rows, in four rounds."""
     model = exported(
@@ -99,7 +100,7 @@ def test_every_token_picks_the_same_expert(train, tmp_path):
     assert_same_curve(run, train(**values))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("method", [{}, QLORA], ids=["full", "qlora"])
 def test_a_resume_on_another_ep(train, method):
     values = of_family(train, "deepseek_v3") | method

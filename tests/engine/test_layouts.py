@@ -40,7 +40,7 @@ def shared(cluster, tmp_path_factory):
 def test_tensor_and_data_parallelism_and_accumulation_give_one_curve(shared, tp, dp, micro):
     train, alone = shared
     run = train(tp * dp, tp=tp, micro_batch_size=micro)
-    assert run.summary["layout"] == {"tp": tp, "pp": 1, "dp": dp, "cp": 1}
+    assert run.summary["layout"] == {"tp": tp, "pp": 1, "dp": dp, "cp": 1, "ep": 1}
     assert_same_curve(run, alone)
     assert alone.column("loss")[-1] < alone.column("loss")[0] - 0.3
 

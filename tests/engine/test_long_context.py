@@ -29,7 +29,7 @@ SHORT = {"max_steps": 4}
 def test_context_parallelism_with_heads_and_lengths_that_do_not_divide(train, cp, family, heads, values):
     values = values | SHORT | {"model": train.model(family, **heads)}
     run = train(cp, cp=cp, **values)
-    assert run.summary["layout"] == {"tp": 1, "pp": 1, "dp": 1, "cp": cp}
+    assert run.summary["layout"] == {"tp": 1, "pp": 1, "dp": 1, "cp": cp, "ep": 1}
     assert_same_curve(run, train(**values))
 
 

@@ -127,6 +127,7 @@ def test_a_stopped_job_hands_in_all_its_work(train, join, tmp_path, kind):
     assert join(**values) == "completed"
 
 
+@pytest.mark.long
 def test_a_job_with_another_model_or_data_is_refused_by_name(train, join, tmp_path):
     join(ending="stopped", steps=1)
     with pytest.raises(InputError, match="has layers 2"):
@@ -145,6 +146,7 @@ def test_a_job_with_another_model_or_data_is_refused_by_name(train, join, tmp_pa
         join(seed=5)
 
 
+@pytest.mark.long
 def test_the_next_job_founds_with_a_killed_founders_flags_and_never_with_a_refused_ones(
     train, join, tmp_path
 ):

@@ -40,7 +40,7 @@ def logging_calls(folder):
         return values
 
     def logged_pwrite(descriptor, data, offset):
-        if isinstance(data.obj, np.ndarray) and data.obj.dtype == np.float32:
+        if isinstance(memoryview(data).obj, np.ndarray) and data.obj.dtype == np.float32:
             lines.append(f"{'odd' if offset % (4 * STRIPE) or data.nbytes != 4 * STRIPE else 'stripes'} 1")
         return pwrite(descriptor, data, offset)
 

@@ -178,7 +178,7 @@ def test_auto_starts_where_a_killed_job_left_only_scraps(shared, stopped):
 def test_a_memory_flag_leaves_the_saved_grid(train, change):
     run = train(4, strategy="easgd", tp=2, pp=2, stop_after=4)
     train(4, output_dir=run.folder, resume="auto", **dict.fromkeys(train.defaults) | change)
-    assert run.summary["layout"] == {"tp": 2, "pp": 2, "dp": 1, "cp": 1}
+    assert run.summary["layout"] == {"tp": 2, "pp": 2, "dp": 1, "cp": 1, "ep": 1}
 
 
 def test_a_restart_from_an_older_centre_names_its_step(train):

@@ -33,7 +33,8 @@ class RunConfig(SettingsGroup, group="run", resume=Resume.JOB):
         "DIR", path=True)
     save_every: str = option(
         "auto", "steps, or a time such as 30m, between checkpoints; 0 saves nothing", "auto|STEPS|TIME",
-        default_text="100 times what a save costs, from 1 to 30 minutes", resume=Resume.CARRY, numeric=True, check=lambda s: s.save_interval)
+        default_text="100 times what a save costs, from 1 to 30 minutes", resume=Resume.CARRY, numeric=True,
+        check=lambda s: s.save_interval)
     keep_checkpoints: int | str = option(
         "auto", "auto keeps those asked for by step, the best, the newest and two timed ones; N keeps the best and "
         "the newest N", "auto|all|N", needs=_SAVING, resume=Resume.CARRY, check=lambda s: s.check_kept())
