@@ -11,7 +11,7 @@ from hpcopt.backend.ops import Heads
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import FP32, Buffer
 from hpcopt.layout.job import RankSpec
-from hpcopt.layout.spans import box_shape
+from hpcopt.layout.spans import Span, box_shape, cut
 from hpcopt.layout.spec import Shard
 from hpcopt.layout.tensors import FusedParamSpec, Tuning
 from hpcopt.model.carried import declare_carried
@@ -111,6 +111,22 @@ def stack_needs(shard: Shard, tuning: Tuning) -> StackNeeds:
     return StackNeeds(records, places, scratch[False], scratch[True], nf4, sublayers, heads, ropes, carried)
 
 
+def segments_of(part: RankSpec) -> list[Span]:
+    return list(cut([Span(min(part.table.layers), max(part.table.layers) + 1)], segment_length(part)))
+
+
+def record_depths(part: RankSpec) -> Counter[str]:
+    """For each record's buffer, the most layers of a segment that use it."""
+    spec, depths = part.job.spec, Counter[str]()
+    places = list(stack_needs(part.shard, Tuning.of(part.job.settings)).places.values())
+    for kinds in {frozenset(Counter(spec.kind_of_layer[span.slice]).items()) for span in segments_of(part)}:
+        users = Counter[str]()
+        for kind, layers in kinds:
+            users.update({buffer: layers for branch in places[kind] for buffer in branch.values()})
+        depths |= users
+    return depths
+
+
 def _declare_segment_inputs(part: RankSpec) -> list[Buffer]:
     job, segments = part.job, ceil_div(len(part.table.layers), segment_length(part))
     size, place = most_rows(part) * job.spec.hidden, job.offload_place
@@ -130,8 +146,7 @@ def _declare_segment_inputs(part: RankSpec) -> list[Buffer]:
 def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer]:
     """All but the head's. Without `backward`, the layers share one record."""
     job, settings, needs = part.job, part.job.settings, stack_needs(part.shard, Tuning.of(part.job.settings))
-    tokens, rows, dtype, length = job.micro_tokens, most_rows(part), job.dtype, segment_length(part)
-    records = (length if settings.recompute else length * part.slots) if backward else 1
+    tokens, rows, dtype, depths = job.micro_tokens, most_rows(part), job.dtype, record_depths(part)
     angles = len(needs.ropes), first_rope_row(job.spec, positions) + positions, heads_of(part).dim
     buffers = [Buffer("model.rope", angles, FP32, "scratch")] if needs.ropes else []
     for name in ("model.stream", "model.d_stream")[: 1 + backward]:
@@ -140,6 +155,7 @@ def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer
         buffers.append(Buffer(SPARE, (tokens, job.spec.hidden), dtype, "scratch", phase="layer"))
     recomputes = bool(backward and settings.recompute)
     for name, kept in needs.records.items():
+        records = depths[name] * (1 if settings.recompute else part.slots) if backward else 1
         held = records - (recomputes and name == "record.input")  # A segment's first has a place of its own.
         tiled = kept.tokenwise and settings.offload_activations
         shape = (1, tile_rows(part)) if tiled else (held, rows if kept.own_rows else tokens)

@@ -1,9 +1,11 @@
 """One rank's range of layers, with the embedding before and the head after where it holds them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar, cast
+from itertools import count
+from typing import NamedTuple, TypeVar, cast
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.flat import Access, Flat
@@ -11,10 +13,10 @@ from hpcopt.backend.graphs import Graphs
 from hpcopt.backend.ops import Array
 from hpcopt.comm.transport import Transport
 from hpcopt.layout.job import Job, RankSpec
-from hpcopt.layout.spans import Span, cut
+from hpcopt.layout.spans import Span
 from hpcopt.layout.tensors import ParamGroup, Tuning
 from hpcopt.model.between_graphs import between_graphs
-from hpcopt.model.buffers import heads_of, segment_length, stack_needs
+from hpcopt.model.buffers import heads_of, record_depths, segment_length, segments_of, stack_needs
 from hpcopt.model.carried import Carried
 from hpcopt.model.context import Cache, Context, Saved
 from hpcopt.model.layers.attender import Attender
@@ -41,6 +43,23 @@ def fits_graphs(job: Job) -> bool:
     settings = job.settings
     drops = settings.method != "full" and settings.lora_dropout > 0
     return not (job.zero3 or settings.offload == "params" or settings.offload_activations or drops)
+
+
+class _Record(NamedTuple):
+    """Where a layer keeps one thing for backward."""
+
+    name: str
+    memory: Array
+    spec: SavedSpec
+    depth: int
+    place: int
+    """Among the `depth` layers of its segment that may use this memory."""
+
+    def of(self, batch: MicroBatch, slot: int) -> Array:
+        rows = batch.own_rows.size if self.spec.own_rows else batch.size
+        return self.memory[
+            (slot * self.depth + self.place) % len(self.memory), : None if self.spec.whole else rows
+        ]
 
 
 class Stage:
@@ -83,17 +102,19 @@ class Stage:
             ops, attender, self.stream, self.carried, linear, arrays, tables, part.shard, part.job.dtype,
             tile, self.dispatch, self._on_host, recurrent, cache,
         )  # fmt: skip
-        self._kept = {
-            number: [
-                [(name, arrays[buffer], needs.records[buffer]) for name, buffer in branch.items()]
-                for branch in needs.places[self._stack[number]]
-            ]
-            for number in part.table.layers
-        }
         self._inputs, self._input_shape = inputs, (most_rows(part), spec.hidden)
-        self._length = segment_length(part)
-        layers = Span(min(part.table.layers), max(part.table.layers) + 1)
-        self._segments = list(cut([layers], self._length))
+        self._length, self._segments = segment_length(part), segments_of(part)
+        self._kept, depths = dict[int, list[list[_Record]]](), record_depths(part)
+        for segment in self._segments:
+            users = defaultdict[str, Iterator[int]](count)
+            for number in range(*segment):
+                self._kept[number] = [
+                    [
+                        _Record(name, arrays[b], needs.records[b], depths[b], next(users[b]))
+                        for name, b in branch.items()
+                    ]
+                    for branch in needs.places[self._stack[number]]
+                ]
         self._recorded: tuple[int, int] | None = None
         self.between_layers: Callable[[], None] = lambda: None
         self._batch: MicroBatch
@@ -128,16 +149,11 @@ class Stage:
     def _records(
         self, batch: MicroBatch, slot: int, segment: int, number: int, kept: Array | None
     ) -> list[Saved]:
-        def rows(spec: SavedSpec) -> int | None:
-            return None if spec.whole else batch.own_rows.size if spec.own_rows else batch.size
-
-        depth = number - self._segments[segment].start
-        index = slot * self._length + depth
         records = [
-            {name: x[index % len(x), : rows(spec)] for name, x, spec in branch if len(x)}
+            {each.name: each.of(batch, slot) for each in branch if len(each.memory)}
             for branch in self._kept[number]
         ]
-        if depth == 0 and kept is not None:
+        if number == self._segments[segment].start and kept is not None:
             records[0]["input"] = kept
         return records
 
