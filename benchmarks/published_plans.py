@@ -39,6 +39,10 @@ LIMITS = {
     "70b-offloaded": _70B,
     "80k": f"--model llama-3.1-8b --gpu RTX-4090 --method qlora {_ATTENTION} --seq-len 80000 --global-batch-size 1",
     "1m": "--model {longer} --gpu H100 --ranks 64 --seq-len 1048576 --global-batch-size 1",
+    "qwen3.5": "--model qwen3.5-27b --method lora --gpu H100 --ranks 8",
+    "gpt-oss": "--model gpt-oss-20b --method qlora --gpu RTX-4090 --offload none",
+    "deepseek": "--model deepseek-v3 --gpu H100 --ranks 1024 --seq-len 4096 --global-batch-size 4096",
+    "experts": "--model qwen3-235b-a22b --gpu H100 --ranks 256 --seq-len 4096 --global-batch-size 256",
 }
 
 

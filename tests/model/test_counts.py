@@ -17,6 +17,7 @@ from hpcopt.store.bench_file import Link
 from hpcopt.system.console import Display
 from hpcopt.training.setup.session import open_session
 from tests.plan.questions import cpus
+from tests.support.mixtures import MIXTURES
 from tests.support.runs import Trainer, write_rows
 from tests.support.using import ADAPTERS
 
@@ -68,6 +69,11 @@ def _counted_step(world, values):
                 watch(link, name, sent(kind, link, trips))
         watch(links.matrices, "exchange", lambda _, send, receive: {"dp": send.nbytes})
         watch(links.cp, "all_to_all", lambda send, _: {"cp": (len(send) - 1) * send[0].nbytes})
+        watch(
+            links.ep,
+            "all_to_all",
+            lambda send, _: {"ep": sum(x.nbytes for x in send) - send[links.ep.rank].nbytes},
+        )
         watch(links.pipeline, "exchange", lambda _, send, receive: {"pp": 0 if send is None else send.nbytes})
         mine = share(job.settings.global_batch_size, job.grid.dp, engine.part.position.replica)
         engine.step(session.corpus.train.__getitem__, mine, 1, 1e-3)
@@ -154,3 +160,15 @@ def test_muons_traffic_is_planned_and_reported(train, zero_stage):
     assert train(2, env, **values).summary["sent_bytes"] == pytest.approx(
         sum(rank["dp"] for rank in counts), rel=1e-3
     )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("values", [{}, {"recompute": 1, "router_loss_weight": 0.1, "micro_batch_size": 2}])
+def test_the_traffic_of_ep(train, values):
+    """Every token picks all experts, so the load is as even as a plan assumes."""
+    model = train.model("gpt_oss", **MIXTURES["gpt_oss"] | {"num_local_experts": 4, "num_experts_per_tok": 4})
+    settings = train.settings(model=model, ep=2, optimizer="adamw", **{"router_loss_weight": 0.0} | values)
+    jobs, counts = zip(*train.cluster.run(2, _counted_step, settings), strict=True)
+    planned = timing.TimeModel(jobs[0], cpus(2), Rates(inf, inf, inf, FREE, FREE, inf, inf, {})).traffic()
+    assert planned["ep"] == counts[0]["ep"] == counts[1]["ep"] > 0
+    assert planned["dp"] == pytest.approx(counts[0]["dp"], rel=0.01)

@@ -92,10 +92,18 @@ def test_greedy_generation(cluster, tmp_path, name):
     ],
     ids=["sequence parallel", "long context"],
 )
-@pytest.mark.parametrize("name", ["gemma2", "phi3", "olmo3", "granite"])
+@pytest.mark.parametrize("name", ["gemma2", "phi3", "olmo3", "granite", "gemma4", "ministral3"])
 def test_the_other_ways_to_split_and_to_save_memory(train, tmp_path, name, ranks, layout):
     folder = save_random_model(tmp_path / "model", SPECIMENS[name])
     assert_same_gradient(train, load(folder), ROWS, LENGTH, ranks, model=folder, **layout)
+
+
+def test_delta_nets_state_crosses_segments_and_never_examples(train, tmp_path):
+    """Rows of up to 330 tokens, packed end to end, start and end anywhere within the chunks."""
+    folder = save_random_model(tmp_path / "model", SPECIMENS["qwen3.5"] | {"max_position_embeddings": 1024})
+    draw = np.random.default_rng(0)
+    rows = [{"input_ids": draw.integers(4, 67, size).tolist()} for size in (330, 3, 65, 129, 2, 270)]
+    assert_same_gradient(train, load(folder), rows, 1024, model=folder, recompute=1)
 
 
 def test_qlora_on_fused_matrices(train, cluster, tmp_path):

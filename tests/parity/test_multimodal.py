@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 from tests.parity.oracle import load
 from tests.parity.test_peft_tokens import assert_same_logits
+from tests.support.mixtures import MIXTURES
 from tests.support.runs import small_config, write_config
 from tests.support.specimens import SPECIMENS
 from tests.support.using import ADAPTERS, command, exported, refusal, stored
@@ -19,6 +20,7 @@ from tests.support.using import ADAPTERS, command, exported, refusal, stored
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 _QWEN = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 40, "num_position_embeddings": 16}
 _PIXTRAL = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 4, "image_size": 8}
+_GEMMA = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4}
 _TIED = {"tie_word_embeddings": True}
 
 
@@ -29,7 +31,9 @@ def wrapped(kind, text, vision, **outer):
 
 WRAPPED = {
     "qwen3_5": wrapped("qwen3_5", SPECIMENS["qwen3.5"] | _TIED, _QWEN, **_TIED),
-    "mistral3": wrapped("mistral3", small_config("mistral"), _PIXTRAL, tie_word_embeddings=False),
+    "mistral3": wrapped("mistral3", SPECIMENS["ministral3"], _PIXTRAL, tie_word_embeddings=False),
+    "qwen3_5_moe": wrapped("qwen3_5_moe", MIXTURES["qwen3_5_moe"], _QWEN),
+    "gemma4": wrapped("gemma4", SPECIMENS["gemma4"], _GEMMA),
 }
 # No module reads these, so they may be anything.
 PREDICTION = {

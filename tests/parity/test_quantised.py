@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from hpcopt.layout.spans import Span
 from hpcopt.store.hf.source import find_model
 from hpcopt.store.hf.weights import stored_weights
 from tests.parity.oracle import load, save_random_model
 from tests.parity.test_peft_tokens import assert_same_logits
+from tests.support.mixtures import MIXTURES
 from tests.support.runs import small_config
 from tests.support.using import ADAPTERS, command, edit_json, exported, refusal
 
@@ -45,9 +47,18 @@ def in_fp8(folder, config, block, scales="_scale_inv"):
     rewrite(folder, change, config)
 
 
-@pytest.mark.parametrize(("kind", "family"), [("blocks", "qwen3_moe"), ("whole", "mistral")])
+@pytest.mark.parametrize(
+    ("kind", "family"), [("blocks", "qwen3_moe"), ("whole", "mistral"), ("blocks", "deepseek_v3")]
+)
 def test_fp8(train, cluster, tmp_path, kind, family):
     config = small_config(family, **EXPERTS if "moe" in family else {})
+    if family == "deepseek_v3":
+        config = MIXTURES[family] | {
+            "moe_intermediate_size": 16,
+            "kv_lora_rank": 28,
+            "qk_rope_head_dim": 4,
+            "head_dim": 4,
+        }
     folder = save_random_model(tmp_path / "model", config)
     in_fp8(folder, FP8[kind] | {"dequantize": True}, FP8[kind]["weight_block_size"])
     assert_same_logits(cluster, folder, load(folder))
@@ -90,3 +101,27 @@ def test_fp8_that_cannot_be_widened_is_refused(cluster, tmp_path):
         folder, lambda all: {key: x for key, x in all.items() if key != f"{name}_scale_inv"}, FP8["blocks"]
     )
     assert f"{name} in FP8, without its scales" in refusal(*words)
+
+
+def test_mxfp4(train, cluster, tmp_path):
+    folder = save_random_model(
+        tmp_path / "model", MIXTURES["gpt_oss"] | {"hidden_size": 64, "intermediate_size": 96}
+    )
+    model = load(folder)
+
+    def change(weights):
+        for name in [
+            name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]:
+            experts, inputs, outputs = weights.pop(name).shape
+            blocks = weights[f"{name}_blocks"] = torch.randint(
+                256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+            )
+            scales = weights[f"{name}_scales"] = torch.randint(119, 123, blocks.shape[:3], dtype=torch.uint8)
+            model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+        return weights
+
+    rewrite(folder, change, {"quant_method": "mxfp4"})
+    assert_same_logits(cluster, folder, model)
+    run = train(2, ep=2, model=folder, from_scratch=None, max_steps=1, method="qlora")
+    assert_same_logits(cluster, run.folder, load(exported(run.folder, tmp_path / "export")))

@@ -16,7 +16,7 @@ class Datasheet:
     tensor_rate: float
     """Dense 16-bit FLOP/s with fp32 sums."""
     fp32_rate: float
-    """FLOP/s without TF32, which hpcopt does not use."""
+    """FLOP/s without TF32, which an fp32 run does not use."""
     memory_bandwidth: float
     host_bandwidth: float
     """Bytes a second in one direction: PCIe, or NVLink-C2C, which a GB200's two GPUs share."""
