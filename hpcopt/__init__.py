@@ -1,4 +1,4 @@
-"""Plans and runs the training of Llama-family models on HPC clusters.
+"""Plans and runs the training of language models on HPC clusters.
 
 The command line, run files and stored files are the public interface. Of the Python names only those
 in ``__all__`` are public; every submodule is private and may change.
@@ -7,9 +7,10 @@ in ``__all__`` are public; every submodule is private and may change.
 import importlib
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Optimizer", "__version__"]
+__all__ = ["HpcoptError", "InputError", "Optimizer", "__version__", "evaluate", "export", "fit", "generate"]
 
-_HOMES = {"InputError": "hpcopt.errors", "Optimizer": "hpcopt.api.optimizer"}
+_HOMES = {"Optimizer": "hpcopt.api.optimizer"} | dict.fromkeys(("HpcoptError", "InputError"), "hpcopt.errors")
+_HOMES |= dict.fromkeys(("evaluate", "export", "fit", "generate"), "hpcopt.calls")
 
 
 def __getattr__(name: str) -> object:

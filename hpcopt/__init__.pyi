@@ -1,5 +1,6 @@
 from hpcopt.api.optimizer import Optimizer
-from hpcopt.errors import InputError
+from hpcopt.calls import evaluate, export, fit, generate
+from hpcopt.errors import HpcoptError, InputError
 
 __version__: str
-__all__ = ["InputError", "Optimizer", "__version__"]
+__all__ = ["HpcoptError", "InputError", "Optimizer", "__version__", "evaluate", "export", "fit", "generate"]

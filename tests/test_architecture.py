@@ -110,7 +110,7 @@ def test_a_new_setting_needs_only_its_declaration(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = json.loads(launch.python(0, tmp_path / "use.py").stdout)
     assert "--logit-penalty X weight of the logits' penalty (default: 0.25)" in found["help"]
-    assert (found["flag"]["logit_penalty"], found["flag"]["given"]) == (0.5, ["note", "logit_penalty"])
+    assert (found["flag"]["logit_penalty"], found["flag"]["given"]) == (0.5, ["logit_penalty", "note"])
     assert found["run file"]["logit_penalty"] == 0.125
     assert found["out of bounds"] == "--logit-penalty is 1.0."
     assert (found["resumed"]["logit_penalty"], found["resumed"]["note"]) == (0.5, "b")

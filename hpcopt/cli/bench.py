@@ -11,11 +11,12 @@ from hpcopt.bench.compare import change_table, compare, differences
 from hpcopt.bench.csv_file import FIRST_COLUMNS, write_csv
 from hpcopt.bench.expect import Limit, parse_bytes, read_limits
 from hpcopt.bench.options import TESTS, Options
-from hpcopt.cli.flags import flag_adder, refuse_empty, suggestion
+from hpcopt.cli.flags import flag_adder
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.config.groups.base import flag
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import Settings
+from hpcopt.config.values import refuse_empty, suggestion
 from hpcopt.errors import EXIT_DONE, EXIT_FAILURE, InputError
 from hpcopt.store.bench_file import KIND, Benchmark, as_json, read_benchmark, write_benchmark
 from hpcopt.store.bench_tables import describe_machine, tables

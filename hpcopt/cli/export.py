@@ -1,7 +1,6 @@
 """`hpcopt export`."""
 
 import argparse
-import re
 import shlex
 import signal
 import sys
@@ -15,7 +14,7 @@ from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.layout.buffers import PRECISIONS, counted, format_bytes
 from hpcopt.store.end_of_turn import runs_on_in_peft
 from hpcopt.store.hf import sentencepiece
-from hpcopt.store.hf.export import SHARD_BYTES, Exported, export
+from hpcopt.store.hf.export import SHARD_BYTES, Exported, export, shard_size
 from hpcopt.store.hf.peft_adapter import OWN_BASE
 from hpcopt.store.hf.quantised import CONFIG_KEY
 from hpcopt.store.trained_model import TrainedModel, open_model
@@ -44,14 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def shard_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())
-    size = match and float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
-    if not size or size < 1:
-        raise InputError(f"--max-shard-size {text!r} is not a size. Write it like 5GB, 500MB or 2GiB.")
-    return int(size)
-
-
 def run(args: argparse.Namespace) -> int:
     if (tasks := launched_as()[1]) > 1:
         raise InputError(f"export is one process, and {tasks} were started. Run it without mpirun or srun.")
@@ -63,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             f"Run `hpcopt export {shlex.quote(args.run)} --merge --to DIR`, and then llama.cpp's "
             f"`python convert_hf_to_gguf.py DIR --outfile {shlex.quote(args.to)}`.",
         )
-    most = shard_bytes(args.max_shard_size)
+    most = shard_size(args.max_shard_size)
     # As an exception, a cancelled job still removes its unfinished folder.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

@@ -1,40 +1,19 @@
 """Turns the typed settings into flags and run-file keys."""
 
 import argparse
-import datetime
-import difflib
 import os
 import string
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Collection, Set
 from functools import cache, partial
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from hpcopt.config.groups.base import flag
 from hpcopt.config.option import Origin
-from hpcopt.config.settings import OPTIONS, Settings, with_zero_as_stage
+from hpcopt.config.settings import OPTIONS, Settings
+from hpcopt.config.values import checked, kinds, refuse_empty
 from hpcopt.errors import InputError
 from hpcopt.store.text_file import read_toml
-
-_ELSEWHERE = {"--lr": "--learning-rate", "--batch-size": "--global-batch-size", "--steps": "--max-steps"}
-"""What other trainers call our flags."""
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-
-
-@cache
-def _kinds() -> dict[str, Any]:
-    """Each setting's type, without its None."""
-    hints = get_type_hints(Settings)
-    return {
-        name: next(t for t in get_args(hint) if t is not NoneType) if NoneType in get_args(hint) else hint
-        for name, hint in hints.items()
-    }
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(_ELSEWHERE.get(word, word), list(known), 1)
-    return f" Did you mean {close[0]}?" if close else ""
 
 
 def flag_adder(group: argparse._ActionsContainer) -> Callable[..., None]:
@@ -71,7 +50,7 @@ class _Zero(argparse.BooleanOptionalAction):
 
 
 def _details(name: str) -> dict[str, Any]:
-    kind, option = _kinds()[name], OPTIONS[name]
+    kind, option = kinds()[name], OPTIONS[name]
     if kind is bool:
         return {"action": "store_true" if name.startswith("no_") else argparse.BooleanOptionalAction}
     if get_origin(kind) is Literal:
@@ -103,11 +82,6 @@ def read_settings(args: argparse.Namespace, unexpanded: Collection[str] = ()) ->
     return settings
 
 
-def refuse_empty(name: str, value: object) -> None:
-    if value == "" or (isinstance(value, list | tuple) and "" in value):
-        raise InputError(f"{flag(name)} is empty; is a shell variable unset?", "Give it a value, or drop it.")
-
-
 def only(settings: Settings, names: Set[str]) -> Settings:
     """A run file also holds the optimizer and the layout of training, which eval and generate do not take."""
     return settings.without(*settings.given - names)
@@ -126,30 +100,12 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key, value in read_toml(path, "--config", "`seq-len = 512`, in UTF-8.").items():
-        name = key.strip().lower().replace("-", "_")
-        if isinstance(value, dict):
-            raise InputError(f"{path} has a table [{key}]. Put every key at the top level.")
-        if name not in OPTIONS and name != "zero":
-            ours = _ELSEWHERE.get(flag(name), name).lstrip("-").replace("-", "_")
-            hint = suggestion(ours, OPTIONS) or " The keys are the flags in --help-all."
-            raise InputError(f"{path}: unknown key {key!r}.{hint}")
-        if name in values:
-            raise InputError(f"{path} sets {name} twice, in two spellings. Keep one.")
-        if name == "zero":
-            if not isinstance(value, bool):
-                raise InputError(f"{path}: {key} is {value!r}. Give {_TYPE_NAMES[bool]}.")
-            values[name] = value
-            continue
-        try:
-            value = _typed(name, value, place := f"{path}: {key}")
-        except (OverflowError, ValueError, RecursionError):
-            raise InputError(
-                f"{path}: the value of {key} is too large.", "See --help-all for what it takes."
-            ) from None
-        values[name] = _expanded(value, place) if OPTIONS[name].path and name not in unexpanded else value
-    return with_zero_as_stage(values)
+    given = read_toml(path, "--config", "`seq-len = 512`, in UTF-8.")
+    for key in (key for key, value in given.items() if isinstance(value, dict)):
+        raise InputError(f"{path} has a table [{key}]. Put every key at the top level.")
+    values, keys = checked(given, path), {key.strip().lower().replace("-", "_"): key for key in given}
+    paths = [name for name in values if OPTIONS[name].path and name not in unexpanded]
+    return values | {name: _expanded(values[name], f"{path}: {keys[name]}") for name in paths}
 
 
 def _expanded(value: str | list[str], place: str) -> str | list[str]:
@@ -164,32 +120,3 @@ def _expanded(value: str | list[str], place: str) -> str | list[str]:
         ) from None
     except ValueError:
         raise InputError(f"{place} has a $ that names no variable. Write $$ for the sign itself.") from None
-
-
-def _typed(name: str, value: Any, place: str) -> Any:
-    kind = _kinds()[name]
-    if get_origin(kind) is Literal:
-        wanted, fits = f"one of {', '.join(get_args(kind))}", value in get_args(kind)
-    elif kind == int | str:
-        wanted, fits = "a whole number or text", type(value) in (int, str)
-    elif kind == tuple[float, ...]:
-        wanted = "a list of numbers"
-        fits = isinstance(value, list) and all(type(v) in (int, float) for v in value)
-        value = list(map(float, value)) if fits else value
-    elif get_origin(kind) is tuple:
-        value = [value] if isinstance(value, str) else value
-        wanted = "a path or a list of paths" if OPTIONS[name].path else "text or a list of texts"
-        fits = isinstance(value, list) and all(isinstance(v, str) for v in value)
-    else:
-        if isinstance(value, bool) and OPTIONS[name].bare is not None:
-            value = OPTIONS[name].bare if value else 0
-        elif type(value) in (int, float) and (kind is float or OPTIONS[name].numeric):
-            value = kind(value)
-        elif isinstance(value, datetime.time) and "TIME" in (OPTIONS[name].metavar or ""):
-            value = value.isoformat()
-        elif name == "lora_targets" and isinstance(value, list):
-            value = ",".join(map(str, value))
-        wanted, fits = _TYPE_NAMES[kind], type(value) is kind
-    if not fits:
-        raise InputError(f"{place} is {value!r}. Give {wanted}.")
-    return value

@@ -7,16 +7,18 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, fields, replace
 from itertools import chain, tee
 
-from hpcopt.cli.flags import add_run, add_settings, flag_adder, only, read_settings, refuse_empty
+from hpcopt.cli.flags import add_run, add_settings, flag_adder, only, read_settings
 from hpcopt.cli.under_mpi import ending_together
 from hpcopt.comm.group import Group
 from hpcopt.config.groups.base import flag
 from hpcopt.config.settings import Settings
+from hpcopt.config.values import refuse_empty
 from hpcopt.data.read.columns import COLUMN_SETTINGS
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, InputError
 from hpcopt.inference.answering import BATCH_SIZE, AnswerRequest, Report, answer_files
 from hpcopt.inference.generate import continuation, decoding, encode_prompt
 from hpcopt.inference.loaded import MACHINE_SETTINGS, open_on_ranks
+from hpcopt.inference.prompts import is_chat
 from hpcopt.inference.sampling import Sampling, as_text
 from hpcopt.system import signals
 from hpcopt.system.console import Display, format_seconds
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "whether the prompt is a user's turn in the chat template (default: if there is a template)",
         action=argparse.BooleanOptionalAction,
     )
+    add("--system TEXT", "a system message before each prompt; it implies --chat")
     for name, text in _SAMPLING_HELP.items():
         default = getattr(Sampling, name)
         metavar = "N" if isinstance(default, int) else "X"
@@ -112,8 +115,9 @@ def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> Non
             print(f"Model: {model.description}", file=sys.stderr)
         with world.agreed():
             tokenizer = model.tokenizer(asked.chat_template)
-            chat = tokenizer.chat_template is not None if args.chat is None else args.chat
-            prompt = encode_prompt(model, tokenizer, args.prompt, chat)
+            if (chat := is_chat(args.chat, args.system)) is None:
+                chat = tokenizer.chat_template is not None
+            prompt = encode_prompt(model, tokenizer, args.prompt, chat, args.system)
         room = min(sampling.max_new_tokens, model.spec.max_positions - len(prompt))
         limit = (
             "--max-new-tokens" if room == sampling.max_new_tokens else "the model's max_position_embeddings"
@@ -133,7 +137,9 @@ def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> Non
 def _answer(args: argparse.Namespace, sampling: Sampling, world: Group) -> int:
     display, asked = Display(world.rank == 0), _asked(args, world)
     output = world.once(lambda: user_path(args.output))
-    request = AnswerRequest(args.files, output, sampling, args.chat, args.batch_size, args.resuming)
+    request = AnswerRequest(
+        args.files, output, sampling, args.chat, args.batch_size, args.resuming, args.system
+    )
     with (
         redirect_stdout(sys.stderr if args.json else sys.stdout),
         open_on_ranks(args.run, args.base, world, args.run_revision) as model,

@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import NoReturn
 
 from hpcopt import __version__
-from hpcopt.cli.flags import suggestion
 from hpcopt.cli.help import add_help
 from hpcopt.cli.under_mpi import report_once
+from hpcopt.config.values import suggestion
 from hpcopt.errors import EXIT_BAD_INPUT, EXIT_DONE, EXIT_FAILURE, HpcoptError, InputError
 
 COMMANDS = {

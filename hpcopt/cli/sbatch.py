@@ -6,12 +6,13 @@ import shlex
 import sys
 from pathlib import Path
 
-from hpcopt.cli.flags import add_settings, flag_adder, read_settings, refuse_empty
+from hpcopt.cli.flags import add_settings, flag_adder, read_settings
 from hpcopt.cluster.batch_script import NO_MEMORY, SlurmRequest, gpus_in, replaced_options
 from hpcopt.cluster.submission import prepare_script
 from hpcopt.config.groups.base import flag
 from hpcopt.config.settings import OPTIONS
 from hpcopt.config.units import read_seconds
+from hpcopt.config.values import refuse_empty
 from hpcopt.data.tokens.token_file import is_hdf5
 from hpcopt.errors import EXIT_DONE, InputError
 from hpcopt.plan.output.command import with_plan_file

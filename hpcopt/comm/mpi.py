@@ -1,5 +1,6 @@
 """Loads MPI on first use, so that commands for login nodes never start it."""
 
+import atexit
 import ctypes
 import importlib
 import os
@@ -162,3 +163,8 @@ def is_cuda_aware() -> bool:
     library = ctypes.CDLL(mpi().__file__)
     query = getattr(library, "MPIX_Query_cuda_support", None)
     return bool(query and query())
+
+
+def abort_on_exit() -> None:
+    """When this process ends, it ends the other ranks too."""
+    atexit.register(mpi().COMM_WORLD.Abort, 1)

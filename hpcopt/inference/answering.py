@@ -40,6 +40,7 @@ class AnswerRequest:
     chat: bool | None = None
     batch_size: int | None = None
     resume: bool = False
+    system: str | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ def _survey(prompts: Prompts, tally: Tally, world: Group, progress: Progress) ->
 def _settings(model: TrainedModel, prompts: Prompts, request: AnswerRequest, survey: _Survey) -> Record:
     """What the answers depend on, but for rounding."""
     flags = asdict(request.sampling) | {"chat": request.chat} | prompts.settings.values(COLUMN_SETTINGS)
+    flags |= {} if request.system is None else {"system": request.system}
     snapshots = [file.parent.name for file in model.weight_files]  # The hub's cache names them by commit.
     return {
         "the model": os.path.realpath(model.name) if os.path.lexists(model.name) else model.name,
@@ -131,7 +133,7 @@ def answer_files(
         with world.agreed():
             if world.rank == 0:
                 file = stack.enter_context(closing(AnswersFile(request.output, request.resume, files)))
-            prompts = Prompts(model, with_columns(model, asked, files), files, request.chat)
+            prompts = Prompts(model, with_columns(model, asked, files), files, request.chat, request.system)
         prompts.tokenizer.date = world.bcast(prompts.tokenizer.date)
         with display.progress("Reading") as progress:
             survey = _survey(prompts, tally, world, progress)

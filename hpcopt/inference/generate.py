@@ -52,9 +52,11 @@ def check_prompt(prompt: Sequence[int], spec: ModelSpec, name: str = "The prompt
         )
 
 
-def encode_prompt(model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool) -> list[int]:
+def encode_prompt(
+    model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool, system: str | None = None
+) -> list[int]:
     require_vocabulary(model, tokenizer)
-    prompt = tokenizer.encode_prompt(text, chat)
+    prompt = tokenizer.encode_prompt(text, chat, system)
     check_prompt(prompt, model.spec, "--prompt")
     return prompt
 

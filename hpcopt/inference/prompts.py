@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -69,17 +69,30 @@ def with_columns(model: TrainedModel, asked: Settings, files: Sequence[Path]) ->
     return asked
 
 
+def is_chat(flag: bool | None, system: str | None) -> bool | None:
+    if system is not None and flag is False:
+        raise InputError("--system would be ignored with --no-chat.", "Drop one.")
+    return flag if system is None else True
+
+
 class Prompts:
     def __init__(
-        self, model: TrainedModel, settings: Settings, files: Sequence[Path], chat: bool | None
+        self,
+        model: TrainedModel,
+        settings: Settings,
+        files: Sequence[Path],
+        chat: bool | None,
+        system: str | None = None,
     ) -> None:
         """`chat` is the flag. Without it, plain text is continued and other rows go through the template."""
-        self._model, self._files, self._chat = model, files, chat
+        chat = is_chat(chat, system)
+        self._model, self._files, self._chat, self._system = model, files, chat, system
         self.settings, self.tokenizer = settings, model.tokenizer(settings.chat_template)
         self._encoder = model.tokenizer(NO_TEMPLATE) if chat is False else self.tokenizer
         self._columns = Columns(settings, prompts_alone=True)
         if chat:
             _ = self.tokenizer.template
+        self._opening = self.tokenizer.opening(system)
 
     def reader(self, tally: Tally) -> ExampleReader:
         return ExampleReader(self._files, self._columns, tally)
@@ -105,6 +118,8 @@ class Prompts:
 
     def _from_ids(self, row: int, example: Tokenised) -> Prompt:
         """The answer is the last run of targets, unless that starts the row."""
+        if self._opening:
+            raise InputError("--system cannot go before a row of token ids.", "Drop it, or give text.")
         ids = example.ids.tolist()
         if example.labels is not None:
             edges = np.flatnonzero(np.diff(example.labels != NO_TARGET, prepend=False, append=False))
@@ -125,7 +140,9 @@ class Prompts:
                     "Shorten it, or give each prompt a row of a JSONL or CSV file."
                 )
         chat = bool(self._chat)
-        return Prompt(row, example.place, self._encoder.encode_prompt(text, chat), text, templated=chat)
+        return Prompt(
+            row, example.place, self._encoder.encode_prompt(text, chat, self._system), text, templated=chat
+        )
 
     def _from_chat(self, row: int, chat: Chat) -> Prompt:
         messages, reference = chat.messages, None
@@ -137,6 +154,10 @@ class Prompts:
             raise InputError("The chat has no message to answer. Add one, or remove the row.")
         shown = [{key: value for key, value in message.items() if key != "weight"} for message in messages]
         alone = len(messages) == 1 and messages[0]["role"] == "user"
+        if self._opening and messages[0]["role"] in ("system", "developer"):
+            raise InputError("The row has a system message of its own.", "Drop --system, or that message.")
+        if self._opening:
+            chat = replace(chat, messages=[*self._opening, *chat.messages])
         ids, templated = self._encoder.prompt_ids(chat), self._encoder.chat_template is not None
         return Prompt(row, chat.place, ids, messages[0]["content"] if alone else shown, reference, templated)
 

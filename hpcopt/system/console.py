@@ -15,6 +15,7 @@ _LOG_SECONDS = 10.0
 _LAUNCHER_PROCESSES = ("hydra_pmi_proxy", "mpiexec", "mpirun", "prterun", "orterun")
 
 Warn = Callable[[str], None]
+OnStep = Callable[[dict[str, Any]], object]
 
 
 def _parent_of(pid: int) -> int:
@@ -100,8 +101,8 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 class Display:
     """Only the one that is `loud`, on rank 0, prints."""
 
-    def __init__(self, loud: bool) -> None:
-        self.loud = loud
+    def __init__(self, loud: bool, on_step: OnStep | None = None) -> None:
+        self.loud, self._on_step = loud, on_step
         self._bar: Progress | None = None
         self._steps = self._first = 0
         self._started = self._printed = 0.0
@@ -136,6 +137,8 @@ class Display:
                 self._bar = None
 
     def step(self, line: Mapping[str, Any]) -> None:
+        if self._on_step:
+            self._on_step(dict(line))
         step, now = line["step"], time.monotonic()
         tokens, seconds = self._rate = (
             0.9 * self._rate[0] + line["tokens_per_s"] * line["step_s"],
@@ -146,7 +149,7 @@ class Display:
         speed = f"{tokens / seconds:,.0f} tokens/s"
         if line.get("mfu"):  # Smoothed like the tokens/s.
             speed += f"  MFU {line['mfu'] / line['tokens_per_s'] * tokens / seconds:.0%}"
-        text = f"loss {format_loss(line['loss'])}  {speed}  {format_seconds(left)} left"
+        text = f"loss {format_loss(line['loss'])}{_preferences(line)}  {speed}  {format_seconds(left)} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=title, text=text)
         due = not self._bar and (now - self._printed >= _LOG_SECONDS or step == self._steps)
@@ -156,8 +159,17 @@ class Display:
             sources = [
                 f"{key[10:]}: {format_loss(line[key])}" for key in line if key.startswith("eval_loss_")
             ]
-            held_out += f" (source {', '.join(sources)})" if sources else ""
+            held_out += f" (source {', '.join(sources)})" if sources else _preferences(line, "eval_")
             self.say(f"{title}  {text}{held_out}")
+
+
+def _preferences(line: Mapping[str, Any], prefix: str = "") -> str:
+    accuracy, chosen, rejected = (
+        line.get(prefix + key) for key in ("reward_accuracy", "chosen_reward", "rejected_reward")
+    )
+    if None in (accuracy, chosen, rejected):
+        return ""
+    return f" (accuracy {accuracy:.0%}; rewards {chosen:+.2f} chosen, {rejected:+.2f} rejected)"
 
 
 def format_loss(loss: float | None) -> str:

@@ -12,7 +12,7 @@ from hpcopt.plan.output.command import with_plan_file
 from hpcopt.store import snapshot
 from hpcopt.store.run_folder import holds_run
 from hpcopt.system import signals
-from hpcopt.system.console import Display
+from hpcopt.system.console import Display, OnStep
 from hpcopt.training.ending import Ending, finish
 from hpcopt.training.log.profile import Profile, describe_profile
 from hpcopt.training.log.summary import describe_summary, summarise
@@ -27,11 +27,15 @@ from hpcopt.training.setup.space import check_space
 
 
 def train(
-    settings: Settings, world: Group, quiet: bool = False, started: float | None = None
+    settings: Settings,
+    world: Group,
+    quiet: bool = False,
+    started: float | None = None,
+    on_step: OnStep | None = None,
 ) -> dict[str, Any]:
     """Collective. Returns the summary on every rank. The time limit counts from `started`, a monotonic time."""
     started = time.monotonic() if started is None else started
-    display = Display(world.rank == 0 and not quiet)
+    display = Display(world.rank == 0 and not quiet, on_step if world.rank == 0 else None)
     with world.agreed():
         check_values(settings)
         if world.rank == 0:

@@ -25,7 +25,7 @@ def against_reference(world, policy, reference, logit_rows):
         return first_gradient(world, policy, stored)
 
 
-def trl_loss(policy, reference, folder):
+def trl_loss(policy, reference, folder, sft_weight):
     # The ranks import this module too, and have no use for PyTorch.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import datasets
@@ -41,6 +41,8 @@ def trl_loss(policy, reference, folder):
         bf16=False,
         gradient_checkpointing=False,
         report_to="none",
+        loss_type=["sigmoid", "sft"],
+        loss_weights=[1.0, sft_weight],
     )
     trainer = trl.DPOTrainer(
         policy,
@@ -49,11 +51,17 @@ def trl_loss(policy, reference, folder):
         train_dataset=datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]),
         processing_class=transformers.AutoTokenizer.from_pretrained(model_folder(folder / "tokenizer")),
     )
-    return trainer.compute_loss(trainer.model.train(), trainer.data_collator(PAIRS))
+    # A pair at a time, since TRL's cross-entropy is a mean over the tokens of a micro-batch.
+    return sum(
+        trainer.compute_loss(trainer.model.train(), trainer.data_collator([pair])) for pair in PAIRS
+    ) / len(PAIRS)
 
 
-@pytest.mark.parametrize(("method", "config"), [("full", small_config()), ("lora", SPECIMENS["gemma2"])])
-def test_loss_and_gradients(train, tmp_path, method, config):
+@pytest.mark.parametrize(
+    ("method", "config", "sft_weight"),
+    [("full", small_config(), 0.0), ("lora", SPECIMENS["gemma2"], 0.7), ("lora", SPECIMENS["qwen3.5"], 0.0)],
+)
+def test_loss_and_gradients(train, tmp_path, method, config, sft_weight):
     import torch
 
     from tests.parity.oracle import load, save_random_model, whole_batch
@@ -65,12 +73,14 @@ def test_loss_and_gradients(train, tmp_path, method, config):
         for parameter in policy.parameters() if method == "full" else ():
             parameter.add_(0.02 * torch.randn_like(parameter))
     policy.save_pretrained(tmp_path / "policy")
-    expected = trl_loss(policy, load(base), tmp_path)
+    expected = trl_loss(policy, load(base), tmp_path, sft_weight)
     expected.backward()
     wanted = {our_name(name): p.grad.numpy() for name, p in policy.named_parameters() if p.requires_grad}
     assert abs(expected.item() - 0.693) > 0.01
     for tp, logit_rows in ((1, 1000), (1, 7), (2, 7)):
-        values = whole_batch(train, PAIRS, 24, objective="dpo", dpo_beta=BETA, tp=tp, max_steps=1)
+        values = whole_batch(
+            train, PAIRS, 24, objective="dpo", dpo_beta=BETA, dpo_sft_weight=sft_weight, tp=tp, max_steps=1
+        )
         sessions = (train.settings(**values, model=model) for model in (tmp_path / "policy", base))
         loss, gradients = train.cluster.run(tp, against_reference, *sessions, logit_rows)[0]
         assert gradients.keys() == wanted.keys()

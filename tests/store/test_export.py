@@ -15,12 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from hpcopt.cli.export import shard_bytes
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.layout.buffers import BF16, FP16, FP32
 from hpcopt.model.init.nf4 import quantise
 from hpcopt.store.checkpoint import Checkpoint
-from hpcopt.store.hf.export import export
+from hpcopt.store.hf.export import export, shard_size
 from hpcopt.store.hf.safetensors_file import TensorInfo, into_shards
 from hpcopt.store.trained_model import open_model
 from tests.data.helpers import seeded
@@ -369,7 +368,7 @@ def test_bad_input(shared, cluster, tmp_path):
 
 
 def test_sizes():
-    assert [*map(shard_bytes, ("5GB", "1.5 mb", "2GiB", "300K", "77"))] == [5e9, 1.5e6, 2**31, 3e5, 77]
+    assert [*map(shard_size, ("5GB", "1.5 mb", "2GiB", "300K", "77"))] == [5e9, 1.5e6, 2**31, 3e5, 77]
 
 
 def test_export_loads_neither_mpi_nor_cuda_nor_a_compiler(shared, tmp_path):

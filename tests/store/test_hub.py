@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from hpcopt.store.hf.source import INDEX_FILE, SINGLE_FILE
+from tests.data.helpers import stored_rows
 from tests.support.runs import counting_rows, small_config, write_rows
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
@@ -171,3 +172,36 @@ def test_a_repository_of_pickles_is_not_fetched_and_says_how_to_convert_them(hub
     refusal = hub.find(weights=True)
     assert "save_pretrained" in refusal and "--from-scratch" not in refusal
     assert not list(hub.home.rglob("*.bin"))
+
+
+@pytest.mark.long
+def test_a_data_set_is_read_without_its_test_split_and_then_from_the_cache(hub, tmp_path):
+    def rows(count):
+        return "".join(json.dumps({"text": f"Row {n} of {count}."}) + "\n" for n in range(count))
+
+    hub.commits[OLD] = {
+        "README.md": "About.",
+        "a/train.jsonl": rows(3),
+        "a/test.jsonl": rows(5),
+        "b/train.jsonl": rows(7),
+    }
+    hub.commits[NEW] = hub.commits[OLD] | {"b/train.jsonl": rows(11)}
+
+    def prepared(entry, offline=False):
+        (output := tmp_path / "tokens.h5").unlink(missing_ok=True)
+        done = hub.python(
+            "-m", "hpcopt", "prepare", "--data", f"hf://datasets/{entry}", "--output", output, offline=offline
+        )
+        return len(stored_rows(output)) if done.returncode == 0 else done.stderr
+
+    assert prepared(f"{NAME}/a") == 3 and not list(hub.home.glob("hub/*/snapshots/*/b"))
+    assert prepared(NAME) == prepared(NAME, offline=True) == 14
+    assert prepared(f"{NAME}@{OLD}/*/train.jsonl") == 10
+    assert prepared(f"{NAME}/a/test.jsonl") == 5
+    words = f"-m hpcopt.train --data hf://datasets/{NAME} --max-steps 2 --device cpu --resume auto".split()
+    for more in (["--stop-after", "1"], []):
+        done = hub.python(*words, "--output-dir", tmp_path / "run", *more)
+    assert "Finished at step 2" in done.stdout, done.stderr
+    assert "has no file that matches c" in prepared(f"{NAME}/c")
+    assert "could not be fetched from the hub" in prepared("no/such")
+    assert "Write hf://datasets/OWNER/NAME" in prepared("alone")

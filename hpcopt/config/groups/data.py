@@ -14,7 +14,7 @@ PAIRED = ("dpo",)
 # fmt: off
 class DataConfig(SettingsGroup, group="data"):
     data: tuple[str, ...] = option(
-        (), "files, folders or globs to train on", "PATH", resume=Resume.MOVE, path=True,
+        (), "files, folders, globs or hf://datasets/OWNER/NAME to train on", "PATH", resume=Resume.MOVE, path=True,
         default_text="the sources of Python's standard library, for the tiny model")
     data_weights: tuple[float, ...] = option(
         (), "the share of the tokens that each entry of --data gives", "W", default_text="all entries are one source",

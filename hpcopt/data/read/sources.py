@@ -10,6 +10,7 @@ from pathlib import Path
 from hpcopt.data.json_file import read_json_file
 from hpcopt.data.read.data_file import SPREADSHEETS, reading
 from hpcopt.data.read.examples import WARNING, Location, Tally
+from hpcopt.data.read.hub_data import cached_copy, is_on_hub
 from hpcopt.data.read.switches import HELD_OUT_SPLITS
 from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.data.tokens.token_format import IN_THOSE_FOLDERS, INDEX, PARTS
@@ -126,14 +127,16 @@ def files_of_sources(entries: Sequence[str], eval_data: Sequence[str]) -> list[t
 
 
 def _expand(pattern: str, tally: Tally) -> list[Path]:
-    path = user_path(pattern)
+    path = user_path(cached_copy(pattern) if is_on_hub(pattern) else pattern)
     if pattern and path.exists():
         return [path]
     if pattern and (index := Path(f"{path}.idx")).is_file():  # Megatron names its pair by the common prefix.
         return [index]
     matches = sorted(glob.glob(str(path), recursive=True)) if pattern else []  # noqa: PTH207
     if not matches:
-        raise InputError(f"No file matches {pattern!r}. Check the path; data must be local files.")
+        raise InputError(
+            f"No file matches {pattern!r}. Check the path; data must be local files or hf://datasets/OWNER/NAME."
+        )
     return [path for path in map(Path, matches) if not (_is_run_log(path, tally) or _is_companion(path))]
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from hpcopt.data.chat.template import ChatTemplate
+from hpcopt.data.chat.template import STAND_IN, ChatTemplate
 from hpcopt.data.read.cells import LARGEST_ID, check_characters
-from hpcopt.data.read.examples import Chat, Ids, Location
+from hpcopt.data.read.examples import Chat, Ids, Location, Message
 from hpcopt.data.tokenizer import files as tokenizer_files
 from hpcopt.data.tokenizer.files import BYTE_END, CONFIG, DEFAULT, GENERATION, TEMPLATE, VOCABULARY
 from hpcopt.errors import InputError
@@ -91,11 +91,24 @@ class Tokenizer:
         """The ids of plain text, after the start token if the tokenizer adds one."""
         return [*self.start_tokens, *self._encode_bare(text)]
 
-    def encode_prompt(self, text: str, chat: bool) -> list[int]:
+    def encode_prompt(self, text: str, chat: bool, system: str | None = None) -> list[int]:
         """The ids to generate from: the text itself, or a user's turn and the start of the answer."""
         if chat:
-            return self._encode_bare(self.template.text([{"role": "user", "content": text}], prompt=True))
+            return self._encode_bare(
+                self.template.text([*self.opening(system), {"role": "user", "content": text}], prompt=True)
+            )
         return self.encode(text)
+
+    def opening(self, system: str | None) -> list[Message]:
+        """The messages that --system puts before a chat."""
+        if system is None:
+            return []
+        probe = [{"role": "system", "content": STAND_IN}, {"role": "user", "content": "?"}]
+        if STAND_IN not in self.template.text(probe, prompt=True):
+            raise InputError(
+                f"--system would be ignored: {self.template.name} leaves it out.", "Put it into the prompt."
+            )
+        return [{"role": "system", "content": system}]
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """The ids from which a chat's last answer, or the one that it lacks, is generated."""

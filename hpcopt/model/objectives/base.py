@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
@@ -44,6 +44,10 @@ class Objective(ABC):
     def loss_sum(self, on_device: float) -> float:
         """This rank's share, given what `compute` has added to its `loss`."""
         return on_device
+
+    def concern(self, line: Mapping[str, Any]) -> str | None:
+        """What a line of metrics.jsonl shows to be going wrong, though the loss does not."""
+        return None
 
     @abstractmethod
     def compute(

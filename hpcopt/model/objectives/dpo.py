@@ -1,24 +1,33 @@
 """Direct preference optimisation (Rafailov et al. 2023), with the reference's log-probabilities given."""
 
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hpcopt.backend.ops import Array
-from hpcopt.layout.batch import NO_TARGET
+from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.spans import Span
 from hpcopt.model.context import Context
 from hpcopt.model.layers.head import Logits
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.objectives.base import Objective
 
+_MOST_LOST_NATS = 10.0
+"""By which the chosen answers may become less likely before that is worth a warning."""
+
 
 class Dpo(Objective):
     """A pair's margin is beta ((chosen - its reference) - (rejected - its reference)), in log-probabilities, and
     its loss is -log sigmoid(margin). Pairs that have no reference yet are only scored."""
 
-    metrics: ClassVar = {"wins": "reward_accuracy", "margin_sum": "reward_margin"}
+    metrics: ClassVar = {
+        "wins": "reward_accuracy",
+        "margin_sum": "reward_margin",
+        "chosen_sum": "chosen_reward",
+        "rejected_sum": "rejected_reward",
+    }
     reference_width = 2
 
     def begin(self) -> None:
@@ -30,6 +39,15 @@ class Dpo(Objective):
 
     def loss_sum(self, on_device: float) -> float:
         return self._loss
+
+    def concern(self, line: Mapping[str, Any]) -> str | None:
+        lost = -(line.get("eval_chosen_reward") or line["chosen_reward"] or 0.0) / self.settings.dpo_beta
+        if lost < _MOST_LOST_NATS:
+            return None
+        return (
+            f"The chosen answers' log-probability has fallen by {lost:.0f}, so the model may be getting worse while "
+            "its accuracy rises. Try --dpo-sft-weight 1, or a lower --learning-rate."
+        )
 
     def compute(
         self, ctx: Context, logits: Logits, batch: MicroBatch, loss: Array, scale: float | None
@@ -46,7 +64,7 @@ class Dpo(Objective):
         if any(pair.reference is None for pair in batch.sequences):
             self.scores.append(log_p)
             return
-        weights = self._weigh(log_p - np.array([pair.reference for pair in batch.sequences]).reshape(-1, 2))
+        weights = self._weigh(log_p, batch.sequences)
         for rows in logits.chunks if scale is not None else ():
             if len(logits.chunks) > 1:
                 values, stats = logits.forward(rows)
@@ -58,16 +76,22 @@ class Dpo(Objective):
                     logits.scale(own.shifted(-rows.start).slice, weight)
             logits.backward(rows, values)
 
-    def _weigh(self, gains: Array) -> Array:
+    def _weigh(self, log_p: Array, pairs: Sequence[TokenSequence]) -> Array:
         """Returns the loss's derivative by each answer's cross-entropy."""
-        beta = self.settings.dpo_beta
+        beta, references = self.settings.dpo_beta, np.array([pair.reference for pair in pairs]).reshape(-1, 2)
+        lengths = [np.count_nonzero(pair.targets[: pair.edges[1]] != NO_TARGET) for pair in pairs]
+        imitation = self.settings.dpo_sft_weight / np.maximum(1, lengths)
         with np.errstate(invalid="ignore"):
-            margins = beta * (gains[:, 0].astype(np.float64) - gains[:, 1])
+            gains = (log_p - references).astype(np.float64)
+            margins = beta * (gains[:, 0] - gains[:, 1])
             if self.cp.rank == 0:  # The others have the same pairs.
-                self._loss += np.logaddexp(0, -margins).sum()
+                self._loss += np.logaddexp(0, -margins).sum() - imitation @ log_p[:, 0]
                 self.sums["wins"] += (margins > 0).sum()
                 self.sums["margin_sum"] += margins.sum()
-            return np.outer(beta * np.exp(-np.logaddexp(0, margins)), (1, -1)).ravel()
+                self.sums["chosen_sum"] += beta * gains[:, 0].sum()
+                self.sums["rejected_sum"] += beta * gains[:, 1].sum()
+            pull = beta * np.exp(-np.logaddexp(0, margins))
+            return np.stack([pull + imitation, -pull], axis=1).ravel()
 
 
 def _answers(batch: MicroBatch) -> list[Span]:

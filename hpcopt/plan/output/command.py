@@ -8,6 +8,7 @@ from hpcopt.config.groups.base import flag
 from hpcopt.config.layers import is_same, planned_names, with_plan
 from hpcopt.config.recipes import left_to_data
 from hpcopt.config.settings import OPTIONS, Settings
+from hpcopt.data.read.hub_data import is_on_hub
 from hpcopt.errors import InputError
 from hpcopt.layout.job import Job
 from hpcopt.plan.hardware.hardware import Hardware
@@ -28,6 +29,10 @@ def flag_words(settings: Settings, names: Iterable[str]) -> Iterator[str]:
             yield from (flag(name), *map(str, value)) if value else ()
         elif value is not None:
             yield from (f"{flag(name)}={value}",) if str(value).startswith("-") else (flag(name), str(value))
+
+
+def _absolute(entries: Iterable[str]) -> tuple[str, ...]:
+    return tuple(entry if is_on_hub(entry) else str(user_path(entry).absolute()) for entry in entries)
 
 
 def telling_names(job: Job, names: Iterable[str]) -> list[str]:
@@ -73,8 +78,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
     """So that a resume or a batch job finds them from any working folder."""
     template, tokenizer = settings.chat_template, settings.tokenizer
     return settings.restating(
-        data=tuple(str(user_path(name).absolute()) for name in settings.data),
-        eval_data=tuple(str(user_path(name).absolute()) for name in settings.eval_data),
+        data=_absolute(settings.data),
+        eval_data=_absolute(settings.eval_data),
         chat_template=str(Path(template).absolute()) if template and Path(template).exists() else template,
         tokenizer=str(Path(tokenizer).absolute()) if tokenizer and Path(tokenizer).exists() else tokenizer,
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -63,6 +64,14 @@ class Exported:
     """How many tensors are the original's, because hpcopt does not train them."""
     closed: int = 0
     """The permissions that the folder lacks, because the model does."""
+
+
+def shard_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I?))?B?", text.strip().upper())
+    size = match and float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " ")
+    if not size or size < 1:
+        raise InputError(f"--max-shard-size {text!r} is not a size. Write it like 5GB, 500MB or 2GiB.")
+    return int(size)
 
 
 def export(

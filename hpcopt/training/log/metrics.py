@@ -77,7 +77,7 @@ def finite_or_none(value: Any) -> Any:
 def objective_metrics(objective: Objective, outcomes: Sequence[Outcome], prefix: str = "") -> Figures:
     count = max(1, sum(outcome.targets for outcome in outcomes))
     return {
-        prefix + metric: sum(sorted(outcome.sums[name] for outcome in outcomes)) / count
+        prefix + metric: sum(sorted(outcome.sums.get(name, 0.0) for outcome in outcomes)) / count
         for name, metric in objective.metrics.items()
     }
 
@@ -95,7 +95,7 @@ class MetricsLog:
         self.utilisation = Utilisation(engine, active=file is not None)
         self._mailbox = Mailbox(self._world, _TAG)
         self._results: defaultdict[int, list[Result]] = defaultdict(list)
-        self._written = step
+        self._written, self._has_warned = step, False
         self._in_flight = 0
         """Posted less received. Its sum over the ranks is on its way to rank 0."""
 
@@ -154,6 +154,9 @@ class MetricsLog:
         line = {name: finite_or_none(value) for name, value in line.items()}
         self._file.write(line)
         self._display.step(line)
+        if not self._has_warned and (concern := self._objective.concern(line)):
+            self._has_warned = True
+            self._display.warn(concern)
 
     def _merge(self, shares: list[Result], waited: float) -> Figures:
         outcomes, totals = [share.outcome for share in shares], self.totals
