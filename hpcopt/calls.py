@@ -15,6 +15,7 @@ from hpcopt.comm.mpi import abort_on_exit, ask_for_serialized
 from hpcopt.config.settings import Settings
 from hpcopt.config.values import checked, refuse_empty
 from hpcopt.data.read.columns import COLUMN_SETTINGS
+from hpcopt.data.rewards import Reward
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.inference import evaluate as evaluating
 from hpcopt.inference.answering import AnswerRequest, answer_files
@@ -141,6 +142,7 @@ def evaluate(
 
 def generate(
     run: Name, prompts: str | Iterable[str] | None = None, *, data: Data | None = None, system: str | None = None,
+    reward: Reward | Sequence[Reward] = (),
     chat: bool | None = None, max_new_tokens: int = Sampling.max_new_tokens, temperature: float = Sampling.temperature,
     top_k: int = Sampling.top_k, top_p: float = Sampling.top_p, seed: int = Sampling.seed,
     batch_size: int | None = None, base: Name | None = None, revision: str | None = None, quiet: bool = False,
@@ -164,7 +166,8 @@ def generate(
             else call.files("data", data)
         )
         output = world.once(lambda: call.temporary("answers.jsonl"))
-        request = AnswerRequest(files, output, sampling, chat, batch_size, system=system)
+        rewards = [reward] if isinstance(reward, str) or callable(reward) else reward
+        request = AnswerRequest(files, output, sampling, chat, batch_size, False, system, rewards)
         with signals.from_the_start(), open_on_ranks(os.fspath(run), _plain(base), world, revision) as model:
             stopped_by = answer_files(model, asked, request, world, display).stopped_by
         with world.agreed():

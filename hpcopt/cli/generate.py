@@ -14,6 +14,7 @@ from hpcopt.config.groups.base import flag
 from hpcopt.config.settings import Settings
 from hpcopt.config.values import refuse_empty
 from hpcopt.data.read.columns import COLUMN_SETTINGS
+from hpcopt.data.rewards import BUILT_IN
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, InputError
 from hpcopt.inference.answering import BATCH_SIZE, AnswerRequest, Report, answer_files
 from hpcopt.inference.generate import continuation, decoding, encode_prompt
@@ -57,6 +58,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"{flag(name)} {metavar}", f"{text} (default: %(default)s)", type=type(default), default=default)
     add = flag_adder(parser.add_argument_group("with --data"))
     add("--output FILE.jsonl", "a new file for the answers, in the order of the prompts")
+    add(
+        "--reward NAME",
+        f"score each answer by the sum of these: {', '.join(BUILT_IN)}, or FILE.py:FUNCTION",
+        nargs="+",
+        action="extend",
+        dest="rewards",
+    )
     add("--resume", "answer only what --output still lacks", dest="resuming", action="store_true")
     add(
         "--batch-size N",
@@ -71,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    with_data = {"output": args.output, "batch_size": args.batch_size}
+    with_data = {"output": args.output, "batch_size": args.batch_size, "reward": args.rewards}
     with_data |= {"resume": args.resuming or None, "json": args.json or None}
     with_data |= {name: vars(args).get(name) for name in COLUMN_SETTINGS}
     for name, value in (with_data | {"data": args.files}).items():
@@ -138,7 +146,14 @@ def _answer(args: argparse.Namespace, sampling: Sampling, world: Group) -> int:
     display, asked = Display(world.rank == 0), _asked(args, world)
     output = world.once(lambda: user_path(args.output))
     request = AnswerRequest(
-        args.files, output, sampling, args.chat, args.batch_size, args.resuming, args.system
+        args.files,
+        output,
+        sampling,
+        args.chat,
+        args.batch_size,
+        args.resuming,
+        args.system,
+        args.rewards or (),
     )
     with (
         redirect_stdout(sys.stderr if args.json else sys.stdout),
@@ -150,7 +165,9 @@ def _answer(args: argparse.Namespace, sampling: Sampling, world: Group) -> int:
         counts = report.counts
         share = counts.exact_matches / counts.compared if counts.compared else None
         facts = {"model": model.name, "output": str(output), "prompts": report.prompts, **asdict(counts)}
-        print(json.dumps(facts | {"exact_match": share, "seconds": report.seconds}, indent=2))
+        reward = counts.reward_sum / counts.rewarded if counts.rewarded else None
+        facts |= {"exact_match": share, "reward": reward, "seconds": report.seconds}
+        print(json.dumps(facts, indent=2))
     return EXIT_RESUMABLE if report.stopped_by else EXIT_DONE
 
 
@@ -171,11 +188,19 @@ def _describe(report: Report, request: AnswerRequest, display: Display) -> None:
         f"Finished in {format_seconds(report.seconds)}. Answers: {counts.answers:,}, of "
         f"{counts.generated_tokens:,} tokens, in {request.output}"
     )
+    if counts.rewarded:
+        display.say(
+            f"Mean reward: {counts.reward_sum / counts.rewarded:.4f}, over {counts.rewarded:,} answers"
+        )
+    elif request.rewards:
+        display.warn(
+            "No answer got a reward. The built-in ones need a row's own answer; name it with --completion-column."
+        )
     if counts.compared:
         share, rest = counts.exact_matches / counts.compared, counts.answers - counts.compared
         others = f"; rows without an answer to compare: {rest:,}" if rest else ""
         display.say(f"Exact matches: {counts.exact_matches:,} of {counts.compared:,} ({share:.1%}){others}")
-    else:
+    elif not request.rewards:
         display.say(
             "No row has an answer to compare. If a column holds them, name it with --completion-column."
         )

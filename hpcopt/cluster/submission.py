@@ -55,7 +55,7 @@ def _allocation(request: SlurmRequest, settings: Settings, plan: StoredPlan | No
         request.ranks_per_node
         or request.gpus_per_node
         or planned.get("ranks_per_node")
-        or max(settings.tp, settings.tp * settings.cp * settings.pp // nodes)
+        or max(settings.tp, settings.tp * settings.cp * settings.pp * settings.ep // nodes)
     )
     if each % settings.tp:
         raise InputError(f"--tp {settings.tp} does not divide a node's {each} ranks.", "Change one of them.")
@@ -65,8 +65,7 @@ def _allocation(request: SlurmRequest, settings: Settings, plan: StoredPlan | No
     threads = plan.settings.threads if plan and "threads" not in settings.given else settings.threads
     cpus = request.cpus_per_task or (_CPUS_BESIDE_A_GPU if gpus else threads)
     together = settings.tp * settings.cp * settings.pp
-    if settings.sync_group != "node":
-        together *= settings.group_size
+    together *= math.lcm(settings.ep, 1 if settings.sync_group == "node" else settings.group_size)
     multiple = math.lcm(together, each) // each
     most = max(nodes, (request.most_nodes or nodes) // multiple * multiple)
     return Allocation(nodes, most, multiple, each, gpus, request.gpu_type, cpus, memory)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.data.read.columns import COLUMN_SETTINGS
 from hpcopt.data.read.examples import Tally
 from hpcopt.data.read.sources import find_files
+from hpcopt.data.rewards import BUILT_IN, Reward, Rewards, name_of
 from hpcopt.errors import InputError
 from hpcopt.inference.answers_file import AnswerCounts, AnswersFile
 from hpcopt.inference.batch import Batch
@@ -41,6 +42,7 @@ class AnswerRequest:
     batch_size: int | None = None
     resume: bool = False
     system: str | None = None
+    rewards: Sequence[Reward] = ()
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,7 @@ def _settings(model: TrainedModel, prompts: Prompts, request: AnswerRequest, sur
     """What the answers depend on, but for rounding."""
     flags = asdict(request.sampling) | {"chat": request.chat} | prompts.settings.values(COLUMN_SETTINGS)
     flags |= {} if request.system is None else {"system": request.system}
+    flags |= {"reward": list(map(name_of, request.rewards))} if request.rewards else {}
     snapshots = [file.parent.name for file in model.weight_files]  # The hub's cache names them by commit.
     return {
         "the model": os.path.realpath(model.name) if os.path.lexists(model.name) else model.name,
@@ -118,7 +121,7 @@ def _read(prompts: Prompts, survey: _Survey, written: int, ahead: set[int], dp: 
             prompt = prompts.encode(row, example)
             if row > survey.prompts or len(prompt.ids) > survey.longest:
                 raise changed
-            yield prompt
+            yield replace(prompt, columns=reader.row) if isinstance(reader.row, dict) else prompt
     if reader.digests != survey.digests:
         raise changed
 
@@ -128,12 +131,16 @@ def answer_files(
 ) -> Report:
     """Collective."""
     with ExitStack() as stack:
-        tally, file = Tally(), None
+        tally, file, rewards = Tally(), None, None
         files = world.once(lambda: _find(request, tally))
         with world.agreed():
             if world.rank == 0:
+                rewards = Rewards(request.rewards) if request.rewards else None
                 file = stack.enter_context(closing(AnswersFile(request.output, request.resume, files)))
-            prompts = Prompts(model, with_columns(model, asked, files), files, request.chat, request.system)
+            reads_all = any(reward not in BUILT_IN for reward in request.rewards)
+            prompts = Prompts(
+                model, with_columns(model, asked, files), files, request.chat, request.system, reads_all
+            )
         prompts.tokenizer.date = world.bcast(prompts.tokenizer.date)
         with display.progress("Reading") as progress:
             survey = _survey(prompts, tally, world, progress)
@@ -158,7 +165,7 @@ def answer_files(
                 share = _read(prompts, survey, written, ahead, generator.ranks.dp)
                 batch = Batch(generator, size, request.sampling, stops, model.spec.max_positions)
                 with signals.while_training(), display.progress("Answering") as progress:
-                    replica = AnsweringReplica(prompts, share, batch, generator.ranks, file)
+                    replica = AnsweringReplica(prompts, share, batch, generator.ranks, file, rewards)
                     signal = replica.run(survey.prompts, progress)
                 seconds = time.monotonic() - started
         with world.agreed():

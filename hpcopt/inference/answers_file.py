@@ -34,6 +34,8 @@ class AnswerCounts:
     cut_off: int = 0
     compared: int = 0
     exact_matches: int = 0
+    rewarded: int = 0
+    reward_sum: float = 0.0
 
     def add(self, record: Record) -> None:
         self.answers += 1
@@ -41,6 +43,8 @@ class AnswerCounts:
         self.cut_off += record["finish_reason"] == "length"
         self.compared += "exact_match" in record
         self.exact_matches += record.get("exact_match", False)
+        self.rewarded += record.get("reward") is not None
+        self.reward_sum += record.get("reward") or 0.0
 
 
 def _lines(records: Iterable[Record]) -> bytes:

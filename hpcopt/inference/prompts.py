@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from hpcopt.config.option import Origin
 from hpcopt.config.settings import Settings
 from hpcopt.data.chat.dropped import THOUGHT
-from hpcopt.data.read.columns import NAMING_SETTINGS, Columns
+from hpcopt.data.read.columns import NAMES, NAMING_SETTINGS, Columns
 from hpcopt.data.read.examples import (
     ROW_LIMIT,
     Chat,
@@ -27,6 +27,7 @@ from hpcopt.data.read.examples import (
     Tokenised,
 )
 from hpcopt.data.read.reader import ExampleReader
+from hpcopt.data.rewards import Scored
 from hpcopt.data.tokenizer.tokenizer import NO_TEMPLATE
 from hpcopt.errors import InputError
 from hpcopt.inference.generate import check_prompt, require_vocabulary
@@ -55,6 +56,8 @@ class Prompt:
     reference: str | list[int] | None = None
     """The row's own answer."""
     templated: bool = False
+    columns: dict[str, Any] = field(default_factory=dict)
+    """For rewards."""
 
 
 def with_columns(model: TrainedModel, asked: Settings, files: Sequence[Path]) -> Settings:
@@ -83,13 +86,14 @@ class Prompts:
         files: Sequence[Path],
         chat: bool | None,
         system: str | None = None,
+        reads_all: bool = False,
     ) -> None:
         """`chat` is the flag. Without it, plain text is continued and other rows go through the template."""
         chat = is_chat(chat, system)
         self._model, self._files, self._chat, self._system = model, files, chat, system
         self.settings, self.tokenizer = settings, model.tokenizer(settings.chat_template)
         self._encoder = model.tokenizer(NO_TEMPLATE) if chat is False else self.tokenizer
-        self._columns = Columns(settings, prompts_alone=True)
+        self._columns = Columns(settings, prompts_alone=True, reads_all=reads_all)
         if chat:
             _ = self.tokenizer.template
         self._opening = self.tokenizer.opening(system)
@@ -176,6 +180,17 @@ class Prompts:
         elif prompt.reference is not None:
             record |= {"reference_ids": prompt.reference, "exact_match": tokens == prompt.reference}
         return record | {"tokens": len(tokens), "finish_reason": "stop" if stopped else "length"}
+
+    def scored(self, prompt: Prompt, tokens: list[int], record: Record) -> Scored:
+        """A prompt that the row has as messages stays so."""
+        text, reference = record.get("completion"), prompt.reference
+        answer = self._essence(text or "") if isinstance(reference, str) else tokens
+        reference = self._essence(reference) if isinstance(reference, str) else reference
+        is_chat = isinstance(prompt.shown, str) and any(
+            isinstance(prompt.columns.get(key), list) for key in ("prompt", *NAMES["messages"])
+        )
+        asked = [{"role": "user", "content": prompt.shown}] if is_chat else prompt.shown
+        return Scored(str(prompt.place), asked, text, tokens, prompt.columns, answer, reference)
 
     def _essence(self, answer: str) -> str:
         return _REASONING_END.split(answer)[-1].strip().removesuffix(self._turn_end).rstrip()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from hpcopt.comm.mailbox import Mailbox
 from hpcopt.comm.ranks import Ranks
+from hpcopt.data.rewards import Rewards, Scored
 from hpcopt.errors import HpcoptError
 from hpcopt.inference.answers_file import AnswersFile
 from hpcopt.inference.batch import Batch
@@ -21,13 +22,20 @@ Progress = Callable[[int, int], None]
 
 class AnsweringReplica:
     def __init__(
-        self, prompts: Prompts, share: Iterator[Prompt], batch: Batch, ranks: Ranks, file: AnswersFile | None
+        self,
+        prompts: Prompts,
+        share: Iterator[Prompt],
+        batch: Batch,
+        ranks: Ranks,
+        file: AnswersFile | None,
+        rewards: Rewards | None,
     ) -> None:
-        """Only rank 0 has the `file`."""
+        """Only rank 0 has the `file` and the `rewards`."""
+        self._rewards, self._scores = rewards, ranks.world.bcast(bool(rewards))
         self._prompts, self._share, self._batch, self._ranks, self._file = prompts, share, batch, ranks, file
         self._mailbox = Mailbox(ranks.dp, _TAG)
         self._next: Prompt | None = None
-        self._records: list[Record] = []
+        self._records: list[tuple[Record, Scored | None]] = []
         self._failure: HpcoptError | None = None
         """Kept for the sync point, so that no replica's answers are lost."""
 
@@ -51,10 +59,22 @@ class AnsweringReplica:
             self._mailbox.flush()
         with self._ranks.world.agreed():
             if self._file:
-                self._file.add(records)
+                self._add(self._file, records)
             if self._failure:
                 raise self._failure
         return self._ranks.world.bcast(self._file.counts.answers if self._file else 0)
+
+    def _add(self, file: AnswersFile, answers: list[tuple[Record, Scored | None]]) -> None:
+        records = [record for record, _ in answers]
+        if self._rewards:
+            for record, own in zip(
+                records, self._rewards.score([each for _, each in answers if each]), strict=True
+            ):
+                given = [score for score in own.values() if score is not None]
+                record |= {"reward": sum(given) if given else None} | (
+                    {"rewards": own} if len(own) > 1 else {}
+                )
+        file.add(records)
 
     def _work(self, last_row: int) -> None:
         """A replica that is alone waits for nobody, so it meets after every pass."""
@@ -68,7 +88,11 @@ class AnsweringReplica:
                 return
             try:
                 for answer in self._batch.step():
-                    self._records.append(self._prompts.record(answer.prompt, answer.tokens, answer.stopped))
+                    record = self._prompts.record(answer.prompt, answer.tokens, answer.stopped)
+                    scored = (
+                        self._prompts.scored(answer.prompt, answer.tokens, record) if self._scores else None
+                    )
+                    self._records.append((record, scored))
             except HpcoptError as error:
                 self._failure = error
                 return

@@ -21,7 +21,8 @@ from hpcopt.system.paths import naming_failure
 from hpcopt.system.publish import PARTIAL_SUFFIX, publish_bytes, reporting_failure
 
 METRICS, SUMMARY, PLAN, CHECKPOINTS = "metrics.jsonl", "summary.json", "plan.h5", "checkpoints"
-TOKENS, EVAL_TOKENS = "tokens.h5", "eval-tokens.h5"
+TOKENS = "tokens.h5"
+EVAL_TOKENS = "eval-tokens.h5"
 REFERENCE = ".reference.npz"
 """The objective's reference log-probabilities, until a checkpoint has them."""
 PULSE, LOCK = ".pulse", ".lock"

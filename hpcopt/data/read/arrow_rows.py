@@ -86,7 +86,7 @@ def _to_read(schema: Any, columns: Columns, tally: Tally, place: Location) -> li
         is_text = "string" in str(field.type) and "binary" not in str(field.type)
         has_role = any(field.name in own for own in header.roles.values())
         is_checked = plain in (*SCORES, *CHOICES) or LIKE_A_SWITCH.search(plain)
-        if has_role or is_checked or (is_text and "text" not in columns.named):
+        if has_role or is_checked or columns.reads_all or (is_text and "text" not in columns.named):
             names.append(field.name)
         else:
             tally.ignore("columns", field.name)

@@ -43,8 +43,18 @@ class ColumnRoles(NamedTuple):
 
 
 class Columns:
-    def __init__(self, settings: DataConfig, held_out: bool = False, prompts_alone: bool = False) -> None:
-        """`held_out` keeps the rows of test splits, and `prompts_alone` also those that have no answer."""
+    def __init__(
+        self,
+        settings: DataConfig,
+        held_out: bool = False,
+        prompts_alone: bool = False,
+        reads_all: bool = False,
+    ) -> None:
+        """`held_out` keeps the rows of test splits, and `prompts_alone` also those that have no answer.
+
+        With `reads_all`, a reward gets the columns that have no role.
+        """
+        self.reads_all = reads_all
         self.held_out, self.prompts_alone = held_out or prompts_alone, prompts_alone
         self.objective, self.in_pairs = settings.objective, settings.in_pairs
         self.encoding = settings.encoding

@@ -43,6 +43,8 @@ class ExampleReader:
         self.digests: dict[str, str] = {}
         """Of each file or slice that has been read, by its absolute path."""
         self.stamps: dict[str, Stamp] = {}
+        self.row: object = None
+        """The one that gave the latest example, if any did."""
         self.lines = 0
         """Line breaks in the slices."""
         self.total_bytes = size_of(self._slices)
@@ -113,7 +115,9 @@ class ExampleReader:
             except RecursionError:
                 raise row.place.error("the row is nested too deeply. Mend or remove it.") from None
             if example:
+                self.row = row.value
                 yield example
+        self.row = None
 
     def _rows(self, source: DataFile) -> Iterator[DataRow] | None:
         kind = named_format(source.path)

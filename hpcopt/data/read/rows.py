@@ -43,7 +43,7 @@ def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
         tally.add(reason, row.place)
         return None
     for name, plain in unread.items():
-        if is_filled(value[name]):
+        if is_filled(value[name]) and not columns.reads_all:
             _check_unread(cells, name, plain, example, columns)
     return example
 

@@ -57,7 +57,9 @@ def check_ep(job: Job) -> None:
         split = f"{mixture.experts} experts" + (f" that --tp {grid.tp} splits" if grid.tp > 1 else "")
         raise InputError(
             f"--ep {grid.ep} must divide both the {group}, which are {together}, and the {split}.",
-            f"Sizes that work: {', '.join(map(str, sizes))}.",
+            f"Sizes that work: {', '.join(map(str, sizes))}."
+            if together == grid.dp
+            else f"Give --sync-group {grid.ep} or a multiple, or change --ep.",
         )
 
 
