@@ -15,7 +15,7 @@ from hpcopt.comm.mpi import abort_on_exit, ask_for_serialized
 from hpcopt.config.settings import Settings
 from hpcopt.config.values import checked, refuse_empty
 from hpcopt.data.read.columns import COLUMN_SETTINGS
-from hpcopt.data.rewards import Reward
+from hpcopt.data.rewards import GIVEN, Reward, name_of
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.inference import evaluate as evaluating
 from hpcopt.inference.answering import AnswerRequest, answer_files
@@ -124,10 +124,20 @@ def _calling(function: str, beside: Name | None = None) -> Iterator[_Call]:
 def fit(*, on_step: OnStep | None = None, quiet: bool = False, **settings: Any) -> dict[str, Any]:
     """`hpcopt train`, with its flags as keywords. Returns what summary.json holds.
 
-    `data` and `eval_data` may also be rows. On rank 0, `on_step` gets each line of metrics.jsonl.
+    `data` and `eval_data` may also be rows, and `reward` functions.
+    On rank 0, `on_step` gets each line of metrics.jsonl.
     """
     with _calling("fit", settings.get("pool") or settings.get("output_dir")) as call:
-        return train(call.settings(settings), call.world, quiet, on_step=on_step)
+        given = settings.get("reward") or []
+        rewards = [given] if callable(given) or isinstance(given, str) else list(given)
+        GIVEN.update({name_of(each): each for each in rewards if callable(each)})
+        names = [name_of(each) if callable(each) else each for each in rewards]
+        try:
+            return train(
+                call.settings(settings | {"reward": names or None}), call.world, quiet, on_step=on_step
+            )
+        finally:
+            GIVEN.clear()
 
 
 def evaluate(

@@ -93,7 +93,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _asked(args: argparse.Namespace, world: Group) -> Settings:
-    names = {"chat_template", *COLUMN_SETTINGS, *vars(args)} - {"seed"}
+    names = {"chat_template", *COLUMN_SETTINGS, *vars(args)} - {field.name for field in fields(Sampling)}
     return world.once(lambda: only(read_settings(args), names))
 
 

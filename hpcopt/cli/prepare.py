@@ -58,6 +58,10 @@ def _read(args: argparse.Namespace) -> tuple[Settings, PrepareShare | None]:
     check_settings(settings)
     if not settings.data:
         raise InputError("There is nothing to prepare. Name the files with --data.")
+    if settings.samples:
+        raise InputError(
+            f"--objective {settings.objective} takes no token file.", "Give the prompts to `train`."
+        )
     if args.show < 0:
         raise InputError(f"--show {args.show} is not a number of rows. Give 1 or more.")
     if not args.output and (args.shard is not None or not args.show):

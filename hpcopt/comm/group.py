@@ -68,6 +68,11 @@ class Group:
                 value = self.comm.bcast(value)
         return value
 
+    def gather(self, value: T) -> list[T]:
+        """Empty but on rank 0."""
+        with self.clock:
+            return self.comm.gather(value) or []
+
     def allgather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         with self.clock:

@@ -94,6 +94,18 @@ _NOT_IN_A_POOL: dict[str, tuple[Callable[[Settings], object], str]] = {
 }
 
 
+_NOT_WITH_SAMPLING: dict[str, tuple[Callable[[Settings], object], str]] = {
+    "pp": (lambda s: s.pp > 1, "a rank that decodes holds every layer"),
+    "cp": (lambda s: s.cp > 1, "decoding has one token of each answer, which cannot be split"),
+    "sequence_parallel": (lambda s: s.sequence_parallel, "decoding has too few tokens to split"),
+    "ep": (lambda s: s.ep > 1, "each replica decodes at its own pace"),
+    "zero_stage": (lambda s: s.zero_stage == 3, "stage 3 would gather all weights for each token"),
+    "pool": (lambda s: s.pool, "a pool's jobs do not sample"),
+    "branch": (lambda s: s.branch, "export the checkpoint, and give that to --model"),
+    "z_loss": (lambda s: s.z_loss, "it belongs to the cross-entropy of given targets"),
+}
+
+
 def check_pool(settings: Settings) -> None:
     """Of what a user gave, before a job adds its own folder and checkpoint."""
     for name, (conflicts, reason) in _NOT_IN_A_POOL.items():
@@ -123,6 +135,11 @@ def check_settings(settings: Settings) -> None:
     for applies, cause, remedy in _CONFLICTS:
         if applies(settings):
             raise InputError(cause, remedy)
+    for name, (conflicts, reason) in _NOT_WITH_SAMPLING.items() if settings.samples else ():
+        if conflicts(settings):
+            raise InputError(
+                f"This {flag(name)} does not go with --objective {settings.objective}: {reason}.", "Drop it."
+            )
 
 
 def _check_bounds(name: str, value: float, bounds: str) -> None:

@@ -9,6 +9,7 @@ from hpcopt.config.groups.layout import LayoutConfig
 from hpcopt.config.groups.model import ModelConfig
 from hpcopt.config.groups.optimizer import OptimizerConfig
 from hpcopt.config.groups.run import RunConfig
+from hpcopt.config.groups.sampling import SamplingConfig
 from hpcopt.config.groups.steps import StepsConfig
 from hpcopt.config.groups.strategy import StrategyConfig
 from hpcopt.config.option import Option, Origin
@@ -28,7 +29,14 @@ def with_zero_as_stage(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Settings(
-    ModelConfig, DataConfig, StepsConfig, OptimizerConfig, LayoutConfig, StrategyConfig, RunConfig
+    ModelConfig,
+    DataConfig,
+    SamplingConfig,
+    StepsConfig,
+    OptimizerConfig,
+    LayoutConfig,
+    StrategyConfig,
+    RunConfig,
 ):
     @classmethod
     def of(cls, **flags: Any) -> Self:

@@ -7,7 +7,7 @@ import numbers
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -51,7 +51,24 @@ def _final_number(each: Scored) -> float | None:
 BUILT_IN = {"exact_match": _exact_match, "final_number": _final_number}
 
 
+GIVEN: dict[str, Callable[..., Any]] = {}
+"""The functions of the running `hpcopt.fit`, by name. Settings hold only text."""
+
+
+def located(name: str) -> str:
+    """So that a run finds it from any folder."""
+    file, _, function = name.rpartition(":")
+    return f"{user_path(file).absolute()}:{function}" if file else name
+
+
+def total(scores: Mapping[str, float | None]) -> float | None:
+    given = [score for score in scores.values() if score is not None]
+    return sum(given) if given else None
+
+
 def _load(name: str) -> Callable[..., Any]:
+    if name in GIVEN:
+        return GIVEN[name]
     file, _, function = name.rpartition(":")
     if not (file.endswith(".py") and (path := user_path(file)).is_file()):
         raise InputError(

@@ -16,9 +16,11 @@ from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.layout.stripes import declare_saving
 from hpcopt.layout.tensors import ROLES, Tuning
 from hpcopt.model.buffers import attended_by, carried_width, declare_model, passed_values, stack_needs
+from hpcopt.model.decode import with_sampling
 from hpcopt.model.layers.head import logit_rows
 from hpcopt.model.micro_batch import declare_batches
 from hpcopt.model.moe.rounds import round_rows
+from hpcopt.model.objectives.choice import objective_of
 from hpcopt.optim.choice import optimizer_of
 from hpcopt.optim.matrices import declare_matrices
 from hpcopt.strategy.choice import strategy_of
@@ -240,9 +242,9 @@ def declare(part: RankSpec) -> list[Buffer]:
     exchange = strategy_of(settings).buffers(settings, size, min(size, part.chunk), job.sync_groups)
     specs = state_specs(job)
     saving = declare_saving(job, specs)
-    return _declare(
-        part, specs, declare_model(part) + _declare_update(part) + exchange + saving, backward=True
-    )
+    passes = declare_model(part) + objective_of(settings).buffers(part)
+    passes = with_sampling(part, passes) if settings.samples else passes
+    return _declare(part, specs, passes + _declare_update(part) + exchange + saving, backward=True)
 
 
 def declare_forward(part: RankSpec, model: list[Buffer]) -> list[Buffer]:

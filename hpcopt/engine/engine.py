@@ -228,7 +228,7 @@ class Engine(Runner):
         )
 
     @contextmanager
-    def _computing_with_centre(self) -> Iterator[None]:
+    def computing_with_centre(self) -> Iterator[None]:
         member, centre, state = self.member, self.strategy.centre, self.state.trained
         if centre is None:
             yield
@@ -245,7 +245,7 @@ class Engine(Runner):
 
     def evaluate(self, read: Reader, count: int, centre: bool = True) -> Outcome:
         """The loss of the model that would be exported, or of the replicas' own."""
-        with self._computing_with_centre() if centre else nullcontext():
+        with self.computing_with_centre() if centre else nullcontext():
             return super().evaluate(read, count)
 
     def close(self) -> None:

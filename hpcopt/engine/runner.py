@@ -20,7 +20,7 @@ from hpcopt.engine.offload import flat_of
 from hpcopt.engine.pipeline import Pipeline
 from hpcopt.engine.state import State, Values
 from hpcopt.engine.transports import connect
-from hpcopt.errors import InputError
+from hpcopt.errors import HpcoptError, InputError
 from hpcopt.hdf5.checksum import MODULUS
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.job import RankSpec
@@ -98,8 +98,8 @@ class Runner:
             self.state.constants,
         )
         self.interrupt = Interrupt(ranks, ranks.cp, self._in_step)
-        self.read_error: InputError | None = None
-        """Why this rank could not read its data. It interrupts the work, so that a run can still save."""
+        self.read_error: HpcoptError | None = None
+        """Why this rank could not read or sample its data. It interrupts the work, so that a run can still save."""
         self._loader = BatchLoader(part, backend, arrays)
         self._figures = arrays["figures"]
         self._host_figures: Array = arrays.get("figures.host", self._figures)

@@ -1,6 +1,7 @@
 """Continuous batching: when an answer ends, the next prompt takes its place."""
 
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,14 +16,20 @@ from hpcopt.model.decode import Slot
 class Answer:
     prompt: Prompt
     slot: Slot
+    key: tuple[int, ...]
+    """With the seed, it decides the draws."""
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
-    stopped: bool = False
-    """Whether a stop token ended it."""
+    stop: int | None = None
+    """The stop token that ended it, if one did."""
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
 
     @property
     def unread(self) -> list[int]:
-        return self.tokens[-1:] or self.prompt.ids
+        return self.tokens[-1:] or self.prompt.ids[len(self.slot.tokens) :]
 
 
 class Batch:
@@ -35,25 +42,56 @@ class Batch:
         self._stops, self._max_positions = stops, max_positions
         self.running: list[Answer] = []
 
-    def admit(self, prompt: Prompt) -> bool:
+    def _sibling(self, prompt: Prompt) -> Slot | None:
+        """Of another answer to that prompt, which can spare this one its pass."""
+        if self._generator.cache.recurrent or len(prompt.ids) == 1:
+            return None
+        return next((answer.slot for answer in self.running if answer.prompt is prompt), None)
+
+    def admit(self, prompt: Prompt, key: tuple[int, ...] = ()) -> bool:
         """False if there is no room for it in the next pass."""
-        tokens = len(prompt.ids) + sum(len(answer.unread) for answer in self.running)
+        sibling, cache = self._sibling(prompt), self._generator.cache
+        tokens = (1 if sibling else len(prompt.ids)) + sum(len(answer.unread) for answer in self.running)
         if len(self.running) == self.size or tokens > self._generator.pass_tokens:
             return False
-        positions = min(len(prompt.ids) + self._sampling.max_new_tokens, self._max_positions)
-        if slot := self._generator.cache.reserve(positions):
-            random = np.random.default_rng((self._sampling.seed, prompt.row))
-            self.running.insert(0, Answer(prompt, slot, random))  # A pass takes the prompts first.
+        if slot := cache.reserve(min(len(prompt.ids) + self._sampling.max_new_tokens, self._max_positions)):
+            key = key or (prompt.row,)
+            answer = Answer(prompt, slot, key, np.random.default_rng((self._sampling.seed, *key)))
+            if sibling:
+                cache.copy(sibling, slot, len(prompt.ids) - 1)
+            self.running.insert(
+                len(self.running) if sibling else 0, answer
+            )  # A pass takes the prompts first.
         return slot is not None
+
+    def answer(self, asked: Iterable[tuple[Prompt, tuple[int, ...]]]) -> Iterator[list[Answer]]:
+        """Yields after each pass what has ended. Answers to one prompt wait until the first has read it."""
+        pending = deque(asked)
+        while pending or self.running:
+            waiting: list[tuple[Prompt, tuple[int, ...]]] = []
+            while pending and len(self.running) + len(waiting) < self.size:
+                if (sibling := self._sibling(pending[0][0])) and not sibling.tokens:
+                    waiting.append(pending.popleft())
+                elif self.admit(*pending[0]):
+                    pending.popleft()
+                else:
+                    break
+            pending.extendleft(reversed(waiting))
+            yield list(self.step())
+
+    def clear(self) -> None:
+        while self.running:
+            self._generator.cache.release(self.running.pop().slot)
 
     def step(self) -> Iterator[Answer]:
         """Adds a token to each answer, and yields those that have ended."""
+        feeds = [(answer.slot, answer.unread) for answer in self.running]
+        tokens = self._generator.next_tokens(feeds, self._sampling, [each.random for each in self.running])
         answers, self.running = self.running, []
-        logits = self._generator.next_logits([(answer.slot, answer.unread) for answer in answers])
-        for answer, own in zip(answers, logits, strict=True):
-            token = self._sampling.pick(own, answer.random)
-            answer.stopped = token in self._stops
-            if not answer.stopped:
+        for answer, token in zip(answers, tokens, strict=True):
+            if token in self._stops:
+                answer.stop = token
+            else:
                 answer.tokens.append(token)
             if answer.stopped or len(answer.prompt.ids) + len(answer.tokens) == answer.slot.rows.size:
                 self._generator.cache.release(answer.slot)

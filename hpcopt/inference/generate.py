@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,13 @@ from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.engine.runner import Runner
 from hpcopt.errors import InputError
 from hpcopt.inference.loaded import Warn, load_runner
+from hpcopt.inference.picking import Picker
 from hpcopt.inference.sampling import Sampling
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import Buffer
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.model.decode import Decoder, Feed, cache_widths, declare_decoding
+from hpcopt.model.decode import Decoder, Feed, capped_rows, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
 
 NextLogits = Callable[[Sequence[int]], NDArray[np.float32]]
@@ -26,10 +28,19 @@ NextLogits = Callable[[Sequence[int]], NDArray[np.float32]]
 
 PASS_TOKENS = 2048
 """Enough for matmuls at full rate. More prompts wait for the next pass."""
-CACHE_BYTES = {"cpu": 1 << 30, "cuda": 1 << 32}
 
 
-def require_vocabulary(model: TrainedModel, tokenizer: Tokenizer) -> None:
+class Answering(Protocol):
+    """What prompts need to know of a model."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def spec(self) -> ModelSpec: ...
+    def tokenizer(self, chat_template: str | None = None) -> Tokenizer: ...
+
+
+def require_vocabulary(model: Answering, tokenizer: Tokenizer) -> None:
     if not tokenizer.has_vocabulary:
         raise InputError(
             f"{model.name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
@@ -71,7 +82,7 @@ class Capacity:
     positions: int
     """Of the longest prompt with its answer."""
     capped: bool = False
-    """Whether the cache keeps to `CACHE_BYTES`, so that fewer sequences run while they are long."""
+    """Whether the cache keeps to `capped_rows`."""
 
     def size(self, settings: Settings, ranks: int) -> Settings:
         """A pass holds the longest prompt beside a token of every other sequence."""
@@ -81,28 +92,34 @@ class Capacity:
         return settings.choosing(seq_len=seq_len, micro_batch_size=batch, global_batch_size=batch * ranks)
 
     def buffers(self, part: RankSpec) -> list[Buffer]:
-        job, rows = part.job, self.sequences * self.positions
-        if self.capped:
-            # All shards must admit the same prompts.
-            row_bytes = max(sum(cache_widths(shard)) for shard in job.parts()) * job.dtype.itemsize
-            rows = max(self.positions, min(rows, CACHE_BYTES[job.settings.device] // row_bytes))
+        rows = (
+            capped_rows(part, self.sequences, self.positions)
+            if self.capped
+            else self.sequences * self.positions
+        )
         return declare_decoding(part, self.sequences, self.positions, rows)
 
 
 class Generator:
-    """A replica's decoder, with the logits of all its shards joined on the host."""
+    """A replica's decoder."""
 
     def __init__(self, runner: Runner) -> None:
-        self._backend, self.ranks = runner.backend, runner.ranks
+        self.ranks = runner.ranks
         self.pass_tokens = runner.part.job.micro_tokens
         self._decoder = Decoder(
             runner.part, runner.backend, runner.transports.tp, runner.weights, runner.memory.arrays
         )
-        self.cache = self._decoder.cache
+        self.cache, arrays = self._decoder.cache, self._decoder.arrays
+        self.sequences = len(arrays["decode.logits"])
+        self._picker = Picker(runner.backend, runner.ranks.tp, runner.part.shard.vocab.start, arrays)
 
     def next_logits(self, feeds: Sequence[Feed]) -> NDArray[np.float32]:
-        own, tp = self._backend.to_host(self._decoder.feed(feeds)), self.ranks.tp
-        return own if tp.size == 1 else np.concatenate(tp.allgather(own), axis=1)
+        return self._picker.joined(self._decoder.feed(feeds))
+
+    def next_tokens(
+        self, feeds: Sequence[Feed], sampling: Sampling, randoms: Sequence[np.random.Generator]
+    ) -> list[int]:
+        return self._picker.pick(self._decoder.feed(feeds), sampling, randoms)
 
 
 @contextmanager

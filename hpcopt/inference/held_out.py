@@ -118,6 +118,11 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
         node = world.split_by_node()
         with world.agreed():
             settings = data_settings(model, asked)
+            if settings.samples:
+                raise InputError(
+                    f"--objective {settings.objective} has no targets to score.",
+                    "Use `hpcopt generate --data --reward`, or name files with answers in --eval-data.",
+                )
             check_settings(settings)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hpcopt-eval-")))
             files = _token_files(model, settings, folder) if node.rank == 0 else []

@@ -30,7 +30,7 @@ from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.rewards import Scored
 from hpcopt.data.tokenizer.tokenizer import NO_TEMPLATE
 from hpcopt.errors import InputError
-from hpcopt.inference.generate import check_prompt, require_vocabulary
+from hpcopt.inference.generate import Answering, check_prompt, require_vocabulary
 from hpcopt.layout.batch import NO_TARGET
 from hpcopt.store.trained_model import TrainedModel
 
@@ -81,19 +81,20 @@ def is_chat(flag: bool | None, system: str | None) -> bool | None:
 class Prompts:
     def __init__(
         self,
-        model: TrainedModel,
+        model: Answering,
         settings: Settings,
         files: Sequence[Path],
         chat: bool | None,
         system: str | None = None,
         reads_all: bool = False,
+        trains: bool = False,
     ) -> None:
         """`chat` is the flag. Without it, plain text is continued and other rows go through the template."""
         chat = is_chat(chat, system)
         self._model, self._files, self._chat, self._system = model, files, chat, system
         self.settings, self.tokenizer = settings, model.tokenizer(settings.chat_template)
         self._encoder = model.tokenizer(NO_TEMPLATE) if chat is False else self.tokenizer
-        self._columns = Columns(settings, prompts_alone=True, reads_all=reads_all)
+        self._columns = Columns(settings, prompts_alone=not trains, reads_all=reads_all)
         if chat:
             _ = self.tokenizer.template
         self._opening = self.tokenizer.opening(system)

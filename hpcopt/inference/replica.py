@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from hpcopt.comm.mailbox import Mailbox
 from hpcopt.comm.ranks import Ranks
-from hpcopt.data.rewards import Rewards, Scored
+from hpcopt.data.rewards import Rewards, Scored, total
 from hpcopt.errors import HpcoptError
 from hpcopt.inference.answers_file import AnswersFile
 from hpcopt.inference.batch import Batch
@@ -70,10 +70,7 @@ class AnsweringReplica:
             for record, own in zip(
                 records, self._rewards.score([each for _, each in answers if each]), strict=True
             ):
-                given = [score for score in own.values() if score is not None]
-                record |= {"reward": sum(given) if given else None} | (
-                    {"rewards": own} if len(own) > 1 else {}
-                )
+                record |= {"reward": total(own)} | ({"rewards": own} if len(own) > 1 else {})
         file.add(records)
 
     def _work(self, last_row: int) -> None:

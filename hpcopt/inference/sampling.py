@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,17 @@ from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.errors import HpcoptError, InputError
 
 _UNFINISHED = "\ufffd"
+
+
+class LogitsError(HpcoptError):
+    pass
+
+
+def check_finite(logits: NDArray[Any]) -> None:
+    if not np.isfinite(logits).all():
+        raise LogitsError(
+            "The logits are not finite. Use a wider --precision, and check the model's weights."
+        )
 
 
 @dataclass(frozen=True)
@@ -37,10 +49,7 @@ class Sampling:
             )
 
     def pick(self, logits: NDArray[np.float32], random: np.random.Generator) -> int:
-        if not np.isfinite(logits).all():
-            raise HpcoptError(
-                "The logits are not finite. Use a wider --precision, and check the model's weights."
-            )
+        check_finite(logits)
         if not self.temperature:
             return int(logits.argmax())
         narrowed = self.top_k or self.top_p < 1

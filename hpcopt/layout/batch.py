@@ -19,3 +19,14 @@ class TokenSequence:
     """Where each example starts, then the length. Attention and positions stop at every edge."""
     reference: NDArray[np.float32] | None = None
     """A preference pair is two examples, the chosen one first. These are their reference log-probabilities."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollouts(TokenSequence):
+    """A prompt with each of its sampled answers, but for those whose advantage is 0."""
+
+    advantages: NDArray[np.float32]
+    """For each target."""
+    rewards: NDArray[np.float64]
+    completion_tokens: int
+    """Both are of all its answers."""

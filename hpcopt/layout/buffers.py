@@ -1,9 +1,9 @@
 """Buffers as plain data, so that the trainer allocates the very list that a plan adds up."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal
 
 import ml_dtypes
@@ -27,6 +27,8 @@ Place = Literal["device", "host", "file", "mpi"]
 Category = Literal["weights", "gradients", "optimizer", "strategy", "activations", "scratch", "communication"]
 
 ALIGNMENT = 256
+LEARNING, SAMPLING = "learning", "sampling"
+"""These two phases share memory only with each other, since the others occur within both."""
 
 
 @dataclass(frozen=True)
@@ -56,16 +58,21 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def _tier(buffer: Buffer) -> int:
+    return 0 if buffer.phase is None else 1 if buffer.phase in (LEARNING, SAMPLING) else 2
+
+
 def arrange(buffers: Iterable[Buffer]) -> Arrangement:
     offsets: dict[str, int] = {}
-    ends: Counter[tuple[Place, str | None]] = Counter()
+    ends: dict[tuple[Place, str | None], int] = {}
     totals: dict[Place, int] = {}
-    for buffer in sorted(buffers, key=lambda buffer: buffer.phase is not None):
-        assert buffer.name not in offsets, f"{buffer.name} is declared twice"
-        start = max(ends[buffer.place, buffer.phase], ends[buffer.place, None])
-        offsets[buffer.name] = start
-        end = ends[buffer.place, buffer.phase] = start + round_up(buffer.nbytes, ALIGNMENT)
-        totals[buffer.place] = max(totals.get(buffer.place, 0), end)
+    for _, tier in groupby(sorted(buffers, key=_tier), _tier):
+        floors = dict(totals)
+        for buffer in tier:
+            assert buffer.name not in offsets, f"{buffer.name} is declared twice"
+            start = offsets[buffer.name] = ends.get((buffer.place, buffer.phase), floors.get(buffer.place, 0))
+            end = ends[buffer.place, buffer.phase] = start + round_up(buffer.nbytes, ALIGNMENT)
+            totals[buffer.place] = max(totals.get(buffer.place, 0), end)
     return Arrangement(offsets, totals)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array, AttentionArgs, CacheRows, Examples
 from hpcopt.comm.transport import Transport
+from hpcopt.integers import ceil_div
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
-from hpcopt.layout.buffers import FP32, INT32, Buffer, DType
+from hpcopt.layout.buffers import FP32, FP64, INT32, LEARNING, SAMPLING, Buffer, DType, round_up
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span
 from hpcopt.model.buffers import declare_stack
@@ -23,6 +24,9 @@ from hpcopt.model.micro_batch import BatchLoader, MicroBatch
 from hpcopt.model.recurrent_cache import RecurrentCache, declare_recurrent
 from hpcopt.model.stage import Stage
 from hpcopt.model.weights import Weights, carve
+
+CACHE_BYTES = {"cpu": 1 << 30, "cuda": 1 << 32}
+_SAMPLED_AT_ONCE = {"cpu": 128, "cuda": 512}
 
 
 @dataclass(eq=False)
@@ -61,6 +65,8 @@ def declare_decoding(part: RankSpec, sequences: int, positions: int, cache_rows:
         "places": ((2 * tokens + 2 * sequences,), INT32),
         "last": ((2, sequences, job.spec.hidden), job.dtype),
         "logits": ((sequences, part.shard.vocab.size), FP32),
+        "picks": ((2, round_up(sequences, 2), 2), FP32),
+        "shares": ((sequences,), FP64),
     }
     own = [Buffer(f"decode.{name}", *shape, "activations") for name, shape in shapes.items()]
     own += {
@@ -70,6 +76,29 @@ def declare_decoding(part: RankSpec, sequences: int, positions: int, cache_rows:
     }.values()
     states = [shape for sublayer in _sublayers(part) if (shape := sublayer.state_shape(part.shard))]
     return declare_stack(part, False, positions) + own + declare_recurrent(states, sequences, job.dtype)
+
+
+def capped_rows(part: RankSpec, sequences: int, positions: int) -> int:
+    """Keeps the cache to `CACHE_BYTES`, so that fewer sequences run while they are long. All shards agree on it."""
+    job = part.job
+    row_bytes = max(sum(cache_widths(shard)) for shard in job.parts()) * job.dtype.itemsize
+    return max(positions, min(sequences * positions, CACHE_BYTES[job.settings.device] // row_bytes))
+
+
+def with_sampling(part: RankSpec, training: list[Buffer]) -> list[Buffer]:
+    """A trainer's decoder borrows the memory of the records for backward, and uses the rest as it is."""
+    settings, names = part.job.settings, {buffer.name for buffer in training}
+    answers = ceil_div(settings.global_batch_size, part.job.grid.dp) * settings.num_generations
+    sequences = min(answers, _SAMPLED_AT_ONCE[settings.device], part.job.micro_tokens // 2)
+    rows = capped_rows(part, sequences, settings.seq_len)
+    return [
+        replace(each, phase=LEARNING) if each.name.startswith("record.") and not each.phase else each
+        for each in training
+    ] + [
+        replace(each, name=f"{SAMPLING}.{each.name}", phase=SAMPLING)
+        for each in declare_decoding(part, sequences, settings.seq_len, rows)
+        if each.name.startswith("record.") or each.name not in names
+    ]
 
 
 class KvCache:
@@ -101,6 +130,13 @@ class KvCache:
 
     def release(self, slot: Slot) -> None:
         self._slots.remove(slot)
+
+    def copy(self, source: Slot, slot: Slot, tokens: int) -> None:
+        """Gives an empty slot the first tokens of another. A recurrent state would be past them."""
+        assert not self.recurrent
+        for cache in self._caches:
+            self._backend.ops.copy_block(cache[source.rows.slice][:tokens], cache[slot.rows.slice][:tokens])
+        slot.tokens, slot.first_rope_row = source.tokens[:tokens], source.first_rope_row
 
     def advance(self, feeds: Sequence[Feed]) -> Array:
         """Begins a pass, in which each of the model's attentions calls once. Returns the tokens' RoPE rows."""
@@ -153,6 +189,12 @@ class Decoder:
     def __init__(
         self, part: RankSpec, backend: Backend, tp: Transport, weights: Weights, arrays: Mapping[str, Array]
     ) -> None:
+        arrays = {**arrays} | {
+            name.removeprefix(f"{SAMPLING}."): array
+            for name, array in arrays.items()
+            if name.startswith(SAMPLING)
+        }
+        self.arrays = arrays
         self._spec, self.cache = part.job.spec, KvCache(backend, part, arrays)
         self._ops, self._last, self._logits = backend.ops, arrays["decode.last"], arrays["decode.logits"]
         self._stage = Stage(

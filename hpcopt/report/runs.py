@@ -17,6 +17,7 @@ from hpcopt.report.plots import Axis, Line, curves, time_unit
 from hpcopt.store.bench_tables import Table, format_quantity
 from hpcopt.store.pool_inspection import state_of
 from hpcopt.store.run_folder import METRICS
+from hpcopt.system.console import as_shown
 
 T = TypeVar("T")
 Runs = Mapping[str, Run]
@@ -66,8 +67,11 @@ def runs_section(runs: Runs) -> Section:
         alerts=_from_each(runs, _alerts),
         overview=[Table("", header, _from_each(runs, _overview)), differences(runs)],
         panels=[
-            _loss(runs, "Loss against tokens", "tokens", Axis("tokens")),
-            _loss(runs, "Loss against time", "seconds", Axis(f"{unit} of training"), scale),
+            *_learning(runs, "tokens", "tokens", Axis("tokens")),
+            *_learning(runs, "time", "seconds", Axis(f"{unit} of training"), scale),
+            _by_step(
+                runs, "Answer length", "completion_tokens", "tokens", "eval_completion_tokens", "held out"
+            ),
             *(jobs_panel(name, run.history) for name, run in runs.items()),
             _by_step(runs, "Learning rate", "learning_rate", ""),
             _by_step(runs, "Gradient norm", "grad_norm", "before clipping"),
@@ -113,10 +117,11 @@ def _overview(name: str, run: Run) -> Iterator[list[str]]:
         if known := run.settings:
             described[1:] = PurePath(known.model).name, known.method, described[3], known.strategy
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
-    ends = [f"{last[key]:.4f}" if key in last else "" for key in ("loss", "eval_loss")]
+    figure, named = ("reward", "reward ") if "reward" in last else ("loss", "")
+    ends = [f"{named}{last[key]:.4f}" if key in last else "" for key in (figure, f"eval_{figure}")]
     totals = run.ledger.last.totals if run.ledger and run.ledger.rounds else summary
     sent = format_bytes(totals["sent_bytes"]) if totals.get("sent_bytes") else ""
-    best = "{:.4f} at step {:,}".format(*run.best) if run.best else ""
+    best = f"{named}{as_shown(run.best[0], bool(named))[1]:.4f} at step {run.best[1]:,}" if run.best else ""
     yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends, best]
 
 
@@ -146,13 +151,21 @@ def differences(runs: Runs) -> Table | None:
     return Table("Settings that differ", ["", *values], rows) if rows else None
 
 
-def _loss(runs: Runs, title: str, key: str, x: Axis, scale: float = 1) -> Panel | None:
-    lines = []
+def _learning(runs: Runs, against: str, key: str, x: Axis, scale: float = 1) -> Iterator[Panel | None]:
+    """A panel for each objective, since their losses mean different things."""
+    by_figure: dict[tuple[str, str], list[Line]] = {}
     for index, (name, run) in enumerate(runs.items()):
-        trained, held_out = ([(a / scale, b) for a, b in run.points(key, y)] for y in ("loss", "eval_loss"))
+        figure = "reward" if "reward" in run.last else "loss"
+        objective = run.settings.objective if run.settings and figure == "loss" else "sft"
+        trained, held_out = (
+            [(a / scale, b) for a, b in run.points(key, y)] for y in (figure, f"eval_{figure}")
+        )
+        lines = by_figure.setdefault((figure, objective), [])
         lines += [Line(name, colour(index), trained), Line("", colour(index), held_out, "dots")]
-    dotted = any(line.points for line in lines[1::2])
-    return curves(title, lines, x, Axis("loss"), "Dots are held-out loss." if dotted else "")
+    for (figure, objective), lines in by_figure.items():
+        title = figure.capitalize() if objective == "sft" else f"{objective.upper()} {figure}"
+        caption = f"Dots are held-out {figure}." if any(line.points for line in lines[1::2]) else ""
+        yield curves(f"{title} against {against}", lines, x, Axis(figure), caption)
 
 
 def _by_step(runs: Runs, title: str, key: str, y: str, second: str = "", meaning: str = "") -> Panel | None:

@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line of JSON for each step."""
+"""metrics.jsonl and rollouts.jsonl: lines of JSON, in the order of their steps."""
 
 import json
 import os
@@ -67,6 +67,8 @@ class MetricsFile:
     def put_back(self) -> None:
         """After its removal. A local file can still be read while it is open; one on NFS is lost."""
         removed, self._file = self._file, self._path.open("w+b", buffering=0)
+        with suppress(OSError):
+            self._path.chmod(os.fstat(removed.fileno()).st_mode)
         with suppress(OSError), removed:
             removed.seek(0)
             shutil.copyfileobj(removed, self._file)

@@ -18,9 +18,11 @@ from hpcopt.store.checkpoint import checkpoint_path, list_checkpoints, step_of
 from hpcopt.store.metrics_file import MetricsFile
 from hpcopt.system.lock import FolderLock
 from hpcopt.system.paths import naming_failure
+from hpcopt.system.privacy import closed_bits, restrict
 from hpcopt.system.publish import PARTIAL_SUFFIX, publish_bytes, reporting_failure
 
 METRICS, SUMMARY, PLAN, CHECKPOINTS = "metrics.jsonl", "summary.json", "plan.h5", "checkpoints"
+ROLLOUTS = "rollouts.jsonl"
 TOKENS = "tokens.h5"
 EVAL_TOKENS = "eval-tokens.h5"
 REFERENCE = ".reference.npz"
@@ -117,6 +119,7 @@ class RunFolder:
     def __init__(self, path: Path, new: bool = False) -> None:
         """With `new`, a number is added to the name if it is taken."""
         self.metrics: MetricsFile | None = None
+        self.rollouts: MetricsFile | None = None
         with naming_failure(f"Cannot write to --output-dir {path}", "Name a folder that you may write to."):
             self._made = [folder for folder in path.parents if not folder.exists()]
             self.path = self._make(path, new)
@@ -170,6 +173,12 @@ class RunFolder:
             (self.path / SUMMARY).unlink(missing_ok=True)
             self._set_aside(step, DAMAGED)
 
+    def begin_rollouts(self, step: int, data: Iterable[Path]) -> None:
+        """They quote the data, so they are no more open than it is."""
+        with reporting_failure(path := self.path / ROLLOUTS):
+            self.rollouts = MetricsFile(path, step)
+            restrict(path, closed_bits(data, path))
+
     def _set_aside(self, after: int, suffix: str) -> None:
         for path in list_checkpoints(self.path):
             if step_of(path) > after:
@@ -193,6 +202,10 @@ class RunFolder:
         """Whether it was removed or moved. Asking costs no call to the file system."""
         return self._lock.is_gone
 
+    @property
+    def _logs(self) -> list[MetricsFile]:
+        return [file for file in (self.metrics, self.rollouts) if file]
+
     def restore(self) -> bool:
         """Makes the folder and its metrics again where they are gone, and returns whether they were."""
         assert self.metrics
@@ -205,8 +218,9 @@ class RunFolder:
                 self._lock = FolderLock(self.path / LOCK)
                 (self.path / PULSE).write_bytes(bytes(8))
             self._lock.confirm()
-            if not self.metrics.is_in_place():
-                self.metrics.put_back()
+            for file in self._logs:
+                if not file.is_in_place():
+                    file.put_back()
         return True
 
     def confirm(self) -> None:
@@ -215,9 +229,9 @@ class RunFolder:
 
     def prepare_checkpoint(self) -> None:
         """The metrics go to disk first, so that a checkpoint never has steps that they lack."""
-        assert self.metrics
         self._lock.confirm()
-        self.metrics.flush_to_disk()
+        for file in self._logs:
+            file.flush_to_disk()
         with reporting_failure(self.path / CHECKPOINTS):
             (self.path / CHECKPOINTS).mkdir(exist_ok=True)
 
@@ -243,8 +257,8 @@ class RunFolder:
                 folder.rmdir()
 
     def close(self) -> None:
-        if self.metrics:
-            self.metrics.close()
+        for file in self._logs:
+            file.close()
         if self._lock.is_held():
             with suppress(OSError):
                 (self.path / PULSE).unlink()

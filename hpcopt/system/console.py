@@ -149,18 +149,29 @@ class Display:
         speed = f"{tokens / seconds:,.0f} tokens/s"
         if line.get("mfu"):  # Smoothed like the tokens/s.
             speed += f"  MFU {line['mfu'] / line['tokens_per_s'] * tokens / seconds:.0%}"
-        text = f"loss {format_loss(line['loss'])}{_preferences(line)}  {speed}  {format_seconds(left)} left"
+        text = f"{_learnt(line)}  {speed}  {format_seconds(left)} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=title, text=text)
         due = not self._bar and (now - self._printed >= _LOG_SECONDS or step == self._steps)
         if due or "eval_loss" in line:
             self._printed = now
-            held_out = f"  held-out loss {format_loss(line['eval_loss'])}" if "eval_loss" in line else ""
+            held_out = f"  held-out {_learnt(line, 'eval_')}" if "eval_loss" in line else ""
             sources = [
                 f"{key[10:]}: {format_loss(line[key])}" for key in line if key.startswith("eval_loss_")
             ]
-            held_out += f" (source {', '.join(sources)})" if sources else _preferences(line, "eval_")
+            held_out += f" (source {', '.join(sources)})" if sources else ""
             self.say(f"{title}  {text}{held_out}")
+
+
+def _learnt(line: Mapping[str, Any], prefix: str = "") -> str:
+    if (reward := line.get(f"{prefix}reward")) is None:
+        return f"loss {format_loss(line[f'{prefix}loss'])}{_preferences(line, prefix)}"
+    return f"reward {reward:.4f} (answers of {line[f'{prefix}completion_tokens']:,.0f} tokens)"
+
+
+def as_shown(held_out_loss: float | None, samples: bool) -> tuple[str, float | None]:
+    """Where answers are sampled, it is minus their reward."""
+    return ("reward", held_out_loss and -held_out_loss + 0.0) if samples else ("loss", held_out_loss)
 
 
 def _preferences(line: Mapping[str, Any], prefix: str = "") -> str:

@@ -8,8 +8,8 @@ from hpcopt.training.setup.session import Session
 
 
 class BatchSource(Protocol):
-    def batch(self, step: int, replica: int) -> tuple[Reader, Span]:
-        """A reader of the step's batch, and the places in it that are this replica's."""
+    def batch(self, step: int, replica: int) -> tuple[Reader, Span] | None:
+        """A reader of the step's batch, and the places in it that are this replica's. None if it was interrupted."""
 
 
 class CorpusBatches:

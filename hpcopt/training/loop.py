@@ -9,13 +9,22 @@ from hpcopt.optim.schedule import learning_rate
 from hpcopt.strategy.advice import warnings_about
 from hpcopt.strategy.base import Figures, Work
 from hpcopt.system import signals
-from hpcopt.system.console import format_loss
+from hpcopt.system.console import as_shown, format_loss
 from hpcopt.training.batches import BatchSource, CorpusBatches
 from hpcopt.training.log.by_source import BySource
-from hpcopt.training.log.metrics import MetricsLog, Result, Totals, finite_or_none, objective_metrics
+from hpcopt.training.log.metrics import (
+    ROLLOUTS,
+    MetricsLog,
+    Result,
+    Totals,
+    finite_or_none,
+    objective_metrics,
+)
 from hpcopt.training.loggers.processes import Loggers
+from hpcopt.training.rollouts import SampledBatches
 from hpcopt.training.saving.deadline import Deadline
 from hpcopt.training.saving.saver import Reason, Saver
+from hpcopt.training.setup.prompt_data import PromptData
 from hpcopt.training.setup.session import Session
 from hpcopt.training.sync_points import Request, SyncPoints
 
@@ -25,7 +34,7 @@ _STOPS = {
     Request.SIGNAL: "a signal asked for it",
     Request.TIME_LIMIT: "the time limit is near",
     Request.FOLDER_LOST: "the run folder was removed, and is made again for this checkpoint",
-    Request.UNREADABLE: "the data can no longer be read",
+    Request.UNREADABLE: "the data can no longer be read or scored",
 }
 
 
@@ -39,14 +48,16 @@ class Loop:
         self.totals = Totals.from_json(resumed.state.progress) if resumed else Totals()
         self.totals_before = replace(self.totals)
         self._sources = BySource(session, self.totals)
-        self._batches: BatchSource = CorpusBatches(session, self._sources.read)
+        data = session.corpus
+        self._sampled = SampledBatches(session, data) if isinstance(data, PromptData) else None
+        self._batches: BatchSource = self._sampled or CorpusBatches(session, self._sources.read)
         self.saver = Saver(session, deadline)
         self.requests = Request.NONE
         """Those of the last sync point."""
         self.evaluation_due = False
         """Whether this step's held-out loss is still to be found."""
         self._file = session.folder.metrics if session.folder else None
-        self._log = MetricsLog(self._engine, self._file, session.display, self.totals, self.step)
+        self._log = MetricsLog(self._engine, session.folder, session.display, self.totals, self.step)
         ahead = resumed.state.ahead if resumed and resumed.keeps_replicas else []
         self._done_ahead = self._log.restore(ahead)
         self.loggers = Loggers(session)
@@ -93,9 +104,8 @@ class Loop:
             if self._settings.eval_every and self.has_held_out and totals.initial_eval_loss is None:
                 totals.initial_eval_loss = self._evaluate()
                 if not self.evaluation_due:
-                    self._session.display.say(
-                        f"Held-out loss before training: {format_loss(totals.initial_eval_loss)}"
-                    )
+                    name, value = as_shown(totals.initial_eval_loss, self._settings.samples)
+                    self._session.display.say(f"Held-out {name} before training: {format_loss(value)}")
             return not (self.evaluation_due and self._conclude_period())
         figures: Figures = {}
         if resumed and self.step == self._last != resumed.state.settings["max_steps"]:  # It was cut short.
@@ -174,7 +184,10 @@ class Loop:
         """Returns whether the work was done, rather than interrupted."""
         started, communicated = time.perf_counter(), self._world.clock.seconds
         group, grid = self._engine.ranks.group, self._session.job.grid
-        read, mine = self._batches.batch(work.step, (work.share * group.size + group.rank) // grid.cp)
+        if not (batch := self._batches.batch(work.step, (work.share * group.size + group.rank) // grid.cp)):
+            self._make_urgent_requests()
+            return False
+        read, mine = batch
         rate = learning_rate(self._settings, work.step, self._last)
         read = self._log.utilisation.watching(self._session.beating(read))
         outcome = self._engine.step(read, mine, work.step, rate)
@@ -182,6 +195,8 @@ class Loop:
         if outcome.interrupted:
             self._make_urgent_requests()
             return False
+        if self._sampled:
+            outcome.figures = outcome.figures | {ROLLOUTS: self._sampled.records}
         seconds = time.perf_counter() - started
         self._log.record(
             Result(work, outcome, rate, seconds, self._world.clock.seconds - communicated), sync_point
@@ -244,7 +259,7 @@ class Loop:
         if self.requests & Request.URGENT:
             return None
         started = time.monotonic()
-        outcome = self._sources.evaluate(self._session.beating)
+        outcome = (self._sampled or self._sources).evaluate(self._session.beating)
         self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
         self._poll_requests()
         self._held_out_metrics = objective_metrics(self._engine.objective, [outcome], "eval_")

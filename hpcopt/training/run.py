@@ -78,6 +78,8 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
             if job.settings.branch and session.resumed and not holds_run(folder.path):
                 folder.record_origin(session.resumed.path)
             folder.begin(step)
+            if job.settings.samples:
+                folder.begin_rollouts(step, session.corpus.paths)
     left = world.once(lambda: seconds_left(job.settings.time_limit, time.monotonic() - started, display.warn))
     profile = Profile(session.engine) if job.settings.profile else None
     deadline = Deadline(left, size, ask_again=lambda: seconds_left_now(job.settings.time_limit, started))

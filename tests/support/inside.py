@@ -17,17 +17,22 @@ def first_gradient(world, values, reference=None):
         sequences = min(job.settings.global_batch_size, session.sequences)
         mine = share(sequences, job.grid.dp, engine.part.position.replica)
         outcome = engine.gradient(session.corpus.train.__getitem__, mine, 1)
-        boxes = list(engine.state.dump(engine.state.trained.gradients, engine.part.lockstep_share))
-        boxes = [box for box in boxes if not box[0].is_buffer]
-        scale = engine.gradient_scale(outcome)
-        engine.close()
+        return outcome.loss, whole_gradient(world, engine, outcome)
+
+
+def whole_gradient(world, engine, outcome):
+    """On rank 0, by tensor name. Closes the engine."""
+    boxes = list(engine.state.dump(engine.state.trained.gradients, engine.part.lockstep_share))
+    boxes = [box for box in boxes if not box[0].is_buffer]
+    scale = engine.gradient_scale(outcome)
+    engine.close()
     gradients = {}
     for theirs in world.comm.gather(boxes) or []:
         for tensor, box, part in theirs:
             gradients.setdefault(tensor.name, np.zeros(tensor.shape, np.float32))[box_slices(box)] = (
                 part * scale
             )
-    return outcome.loss, gradients
+    return gradients
 
 
 def relative_error(found, expected):

@@ -46,6 +46,8 @@ def _row(array: Array) -> tuple[int, ...]:
 
 def _pointer(dtype: DType) -> Callable[[Array], tuple[int]]:
     def convert(array: Array) -> tuple[int]:
+        if array is None:
+            return (0,)
         assert array.dtype == dtype and array.flags.c_contiguous, f"a kernel needs contiguous {dtype} here"
         return (address(array),)
 

@@ -280,13 +280,17 @@ class FusedOps(FusedExperts, FusedRecurrent):
         loss: Array,
         cap: float = 0.0,
         z_weight: float = 0.0,
+        weights: Array | None = None,
     ) -> None:
         parts = 1 if scale is None else self._parts(logits)
-        gradient = scale is not None, scale or 0.0, cap, z_weight
+        gradient = scale is not None, scale or 0.0, cap, z_weight, weights is not None, weights
         self._run(
             "cross_entropy", parts, logits, targets, first_token, stats, len(stats), *gradient, self._sums
         )
         self._add_sums(parts, loss)
+
+    def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
+        self._run("draw_token", self._parts(logits), logits, first_token, stats, shares, drawn)
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         self._run("argmax", self._parts(logits), logits, first_token, best)

@@ -253,11 +253,18 @@ class FusedLayers:
         loss: Array,
         cap: float = 0.0,
         z_weight: float = 0.0,
+        weights: Array | None = None,
     ) -> None:
         rows = len(logits)
         rest = address(targets), int(first_token), address(stats), len(stats), rows, float(scale or 0)
         blocks = 1 if scale is None else 1 + rows
-        self._on_logits("cross_entropy", logits, blocks, *rest, float(cap), float(z_weight), address(loss))
+        gradient = float(cap), float(z_weight), address(weights)
+        self._on_logits("cross_entropy", logits, blocks, *rest, *gradient, address(loss))
+
+    def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
+        self._on_logits(
+            "draw_token", logits, len(logits), int(first_token), *map(address, (stats, shares, drawn))
+        )
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         self._on_logits("argmax", logits, len(logits), int(first_token), address(best))

@@ -204,7 +204,7 @@ class CoreOperations(Protocol):
         """Summarises one vocabulary shard in fp32 `stats` [rows, 2].
 
         Each row gets its log-sum-exp, and its target's logit or 0 where another shard has the target.
-        `logits` may be the first columns of wider rows, here and in `cross_entropy` and `argmax`.
+        `logits` may be the first columns of wider rows, here and in the next three.
         """
 
     def cross_entropy(
@@ -217,12 +217,20 @@ class CoreOperations(Protocol):
         loss: Array,
         cap: float = 0.0,
         z_weight: float = 0.0,
+        weights: Array | None = None,
     ) -> None:
         """Adds the rows' losses to fp64 `loss[0]`, from every shard's `stats` [shards, rows, 2].
 
         With a `scale`, writes scale * (softmax - one-hot) over `logits`. Every row has a target.
         With a `cap`, that gradient goes on through the `soft_cap` that made the logits.
-        The gradient, though not `loss`, also has that of `z_weight` times the square of a row's log-sum-exp.
+        The gradient, though not `loss`, also has that of `z_weight` times the square of a row's log-sum-exp,
+        and each row's is multiplied by its fp32 value in `weights`.
+        """
+
+    def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
+        """As `argmax`, but for the first token up to which a row has more than its fp64 share of the shard's softmax.
+
+        `stats` are this shard's, and each of `shares` is below 1.
         """
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:

@@ -189,6 +189,20 @@ class CoreCases(CaseMaker):
             "cross_entropy", self.padded(logits[0]), *logits[1:], stats, scale, np.full(1, 3.0), cap, 0.1
         )
 
+        weights = self.fp32(self.tokens)
+        yield call("cross_entropy", *logits, stats, scale, np.full(1, 3.0), cap, 0.0, weights)
+
+    def draw_token(self) -> Iterator[Case]:
+        """Each share lies in the middle of a likely token's, where rounding cannot change the result."""
+        logits, targets, first = self.logits()
+        for values in (logits, logits.astype(FP32), self.padded(logits)):
+            own = logits[:, : max(1, logits.shape[1] - 3)] if isinstance(values, ColumnSlice) else values
+            ReferenceOps().logit_stats(own, targets, first, stats := self.fp32(self.tokens, 2))
+            softmax = np.exp(own.astype(np.float64) - stats[:, :1])
+            picks = (self.random.random(softmax.shape) * (softmax > 1e-4)).argmax(axis=1)
+            shares = (softmax.cumsum(axis=1) - softmax / 2)[np.arange(len(own)), picks]
+            yield call("draw_token", values, first, stats, shares, self.fp32(self.tokens, 2))
+
     def argmax(self) -> Iterator[Case]:
         logits = self.logits()[0]
         for values in (logits, np.minimum(np.rint(logits.astype(FP32)), 2) - 9):  # ties, all below zero

@@ -217,13 +217,21 @@ class LayerOps(ArrayOps):
         loss: Array,
         cap: float = 0.0,
         z_weight: float = 0.0,
+        weights: Array | None = None,
     ) -> None:
         lse = self._log_sum_exp(stats[:, :, 0], axis=0)
         loss += (lse - stats[:, :, 1].sum(axis=0)).astype(np.float64).sum()
         if scale is not None:
             softmax = self.xp.exp(wide(logits) - lse[:, None]) * (1 + 2 * z_weight * lse[:, None])
             slope = 1 - (wide(logits) / cap) * (wide(logits) / cap) if cap else 1
+            slope = slope if weights is None else slope * weights[:, None]
             store(logits, scale * slope * (softmax - self._is_target(logits, targets, first_token)))
+
+    def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
+        sums = self.xp.exp(wide(logits) - stats[:, :1]).astype(np.float64).cumsum(axis=1)
+        tokens = (sums <= shares[:, None] * sums[:, -1:]).sum(axis=1) + first_token
+        drawn[:, 0] = self.xp.where(self._is_target(logits, tokens, first_token), wide(logits), 0).sum(axis=1)
+        store(drawn[:, 1], tokens)
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         best[:, 0] = peaks = wide(logits).max(axis=1)

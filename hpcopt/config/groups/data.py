@@ -39,9 +39,11 @@ class DataConfig(SettingsGroup, group="data"):
         "utf-8", "of text, JSON and tables, such as cp1252 or utf-16", "NAME", check=lambda s: s.check_encoding())
     chat_template: str | None = option(
         None, "a Jinja file, a model whose template to use, or none", "FILE|MODEL", resume=Resume.MOVE, path=True)
-    objective: Literal["sft", "dpo"] = option(
-        "sft", "sft learns the targets; dpo learns to prefer chosen answers to rejected ones", planned=True)
+    objective: Literal["sft", "dpo", "grpo"] = option(
+        "sft", "sft learns the targets; dpo learns to prefer chosen answers to rejected ones; grpo learns from the "
+        "rewards of its own answers", planned=True)
     seed: int  # Declared with the steps.
+    num_generations: int  # And this with the sampling.
 
     def check_weights(self) -> None:
         if self.data_weights and not (all(0 <= w < 1e300 for w in self.data_weights) and any(self.data_weights)):
@@ -61,11 +63,16 @@ class DataConfig(SettingsGroup, group="data"):
         return self.objective in PAIRED
 
     @property
+    def samples(self) -> bool:
+        """Whether the data holds prompts, which the model answers."""
+        return self.objective == "grpo"
+
+    @property
     def batch_entry(self) -> str:
         """What --global-batch-size counts."""
-        return "pair" if self.in_pairs else "sequence"
+        return "pair" if self.in_pairs else "prompt" if self.samples else "sequence"
 
     @property
     def sequence_tokens(self) -> int:
-        """The most that one entry of a batch holds: a pair is two rows of up to --seq-len."""
-        return self.seq_len * (2 if self.in_pairs else 1)
+        """The most that one entry of a batch holds: a pair's two rows, or all answers to a prompt."""
+        return self.seq_len * (2 if self.in_pairs else self.num_generations if self.samples else 1)

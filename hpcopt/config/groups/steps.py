@@ -17,7 +17,7 @@ USUAL_BATCH = 16
 def _global_batch(s: "Settings") -> int:
     """With 16 tokens for each hidden feature, Muon's iteration takes at most a fifth of a step."""
     wanted = ceil_div(16 * s.facts.hidden, s.seq_len) if s.optimizer == "muon" and s.starts_random else 0
-    if wanted <= USUAL_BATCH:
+    if wanted <= USUAL_BATCH or s.samples:
         return max(USUAL_BATCH, s.replicas)
     return ceil_div(wanted, s.replicas) * s.replicas
 
@@ -40,7 +40,7 @@ class StepsConfig(SettingsGroup, group="steps"):
         default_text="a fine-tune makes 3, fewer of much data and more of very little; pre-training makes 1",
         bounds="(0, 1000000]", resume=Resume.LENGTH)
     global_batch_size: int = option(
-        _global_batch, "sequences or preference pairs a step, over all replicas", "N", bounds=BATCH, planned=True,
+        _global_batch, "sequences, pairs or prompts a step, over all replicas", "N", bounds=BATCH, planned=True,
         default_text="16, or one for each replica if that is more; fewer for little data; from scratch, more for a "
         "wide model or much data")
     micro_batch_size: int = option(

@@ -1,6 +1,7 @@
 """The training and held-out sequences of a run. Every rank opens the same ones by itself."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -120,7 +121,31 @@ def without_cuts(settings: Settings, tokens: TokenPaths) -> Settings:
     return settings.restating(seq_len=max(settings.seq_len, longest))
 
 
-class Corpus:
+class RunData(ABC):
+    """What a run needs of its data."""
+
+    train: TokenSequences
+    held_out: TokenSequences
+    held_out_by_source: Mapping[int, TokenSequences] = {}
+    """Empty unless it is split off several sources."""
+    mixture: Mixture | None = None
+    reference: NDArray[np.float32] | None = None
+    paths: list[Path]
+    sources: dict[str, str]
+    source_prints: list[str]
+    fingerprint: str
+    date: str | None
+
+    @abstractmethod
+    def epochs_after(self, sequences: int) -> dict[str, float]:
+        """Of each source, by its fingerprint."""
+
+    @abstractmethod
+    def describe(self, sequences: int | None = None) -> list[str]:
+        """`sequences` are those of the whole run."""
+
+
+class Corpus(RunData):
     def __init__(
         self,
         settings: DataConfig,
@@ -142,11 +167,7 @@ class Corpus:
             whole = self._open_sides(files[-1], False, None)[0]
             _check_targets(whole, "--eval-data", settings)
             self._held_out = [whole]
-        self.mixture: Mixture | None = None
-        self.train: TokenSequences = self._sides[0][0]
-        self.held_out: TokenSequences = self._held_out[0] or ()
-        self.held_out_by_source: dict[int, TokenSequences] = {}
-        """Empty unless it is split off several sources."""
+        self.train, self.held_out = self._sides[0][0], self._held_out[0] or ()
         if count > 1:
             self.mixture = self.train = Mixture(
                 [cast(Sequences, s) for s, _ in self._sides], settings.data_weights, not settings.no_pack
@@ -169,7 +190,6 @@ class Corpus:
         self.sources = {name: digest for file in files for name, digest in file.contents.sources.items()}
         self.sides = [side for side in (self.train, self.held_out) if isinstance(side, Side)]
         """The training sequences and then the held-out ones, unless they are a mixture."""
-        self.reference: NDArray[np.float32] | None = None
         self._stack = stack.pop_all()
 
     def _open_sides(self, file: TokenFile, splits: bool, seed: int | None) -> tuple[Side, Side | None]:
@@ -211,7 +231,6 @@ class Corpus:
         return self._settings.data[source]
 
     def epochs_after(self, sequences: int) -> dict[str, float]:
-        """Of each source, by its fingerprint."""
         places = self.mixture.places(sequences) if self.mixture else [sequences]
         sources = zip(self.source_prints, places, self._sides, strict=True)
         return {source: place / len(train) for source, place, (train, _) in sources}
@@ -228,7 +247,6 @@ class Corpus:
             side.reference = part
 
     def describe(self, sequences: int | None = None) -> list[str]:
-        """`sequences` are those of the whole run."""
         if not self.mixture:
             files = self.describe_data() + (self.describe_eval_data() if self._has_eval else [])
             return files + self._describe_side("Training", self._sides[0][0]) + self.describe_held_out()

@@ -54,8 +54,8 @@ class Columns:
 
         With `reads_all`, a reward gets the columns that have no role.
         """
-        self.reads_all = reads_all
-        self.held_out, self.prompts_alone = held_out or prompts_alone, prompts_alone
+        self.reads_all = reads_all or settings.samples
+        self.held_out, self.prompts_alone = held_out or prompts_alone, prompts_alone or settings.samples
         self.objective, self.in_pairs = settings.objective, settings.in_pairs
         self.encoding = settings.encoding
         self.ignored = frozenset(map(plain_name, settings.ignore_columns))
@@ -69,7 +69,7 @@ class Columns:
                 return "ids"
             chosen = has("chosen") if "chosen" in roles else has("answer") or has("messages")
             return "chat" if chosen and has("rejected") else None
-        if has("input_ids"):
+        if has("input_ids") or (self.prompts_alone and has("prompt_ids")):
             return "ids"
         asks = "prompt" in roles or "input" in roles
         if has("messages") or (asks and (has("answer") or has("chosen"))):

@@ -99,7 +99,7 @@ def _check_unread(cells: Cells, name: str, plain: str, example: Example, columns
 
 
 def _tokenised(cells: Cells) -> Tokenised:
-    ids = cells.numbers("input_ids")
+    ids = cells.numbers("input_ids" if cells.has("input_ids") else "prompt_ids")
     labels = cells.numbers("labels", NO_TARGET) if cells.has("labels") else None
     attended = cells.numbers("attention_mask") if cells.has("attention_mask") else None
     masks = {role: cells.mask(role) for role in MASKS if cells.has(role)}

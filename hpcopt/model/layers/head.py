@@ -45,7 +45,7 @@ class Logits:
         count = ceil_div(max(len(x), batch.most_targets), len(ctx.arrays["head.logits"]))
         self.chunks = [share(len(x), count, chunk).slice for chunk in range(count)]
 
-    def forward(self, rows: slice) -> tuple[Array, Array]:
+    def forward(self, rows: slice, temperature: float = 1.0) -> tuple[Array, Array]:
         """This rank's logits, and every rank's `Ops.logit_stats`."""
         ctx, tp, x = self._ctx, self._ctx.stream.tp, self._x[rows]
         padded = ctx.arrays["head.logits"][: len(x)]
@@ -54,15 +54,12 @@ class Logits:
         self._table.logits(x, logits)
         if self.cap:
             ctx.ops.soft_cap(padded, self.cap)
+        if temperature != 1:
+            ctx.ops.combine(padded, 1 / temperature, padded)
         ctx.ops.fill_zero(stats)
         ctx.ops.logit_stats(logits, self._targets[rows], ctx.first_token, stats[tp.rank])
         tp.all_reduce(stats)
         return logits, stats
-
-    def scale(self, rows: slice, factor: float) -> None:
-        """Multiplies some rows of what `forward` last returned."""
-        padded = self._ctx.arrays["head.logits"][rows]
-        self._ctx.ops.combine(padded, factor, padded)
 
     def backward(self, rows: slice, d_logits: Array) -> None:
         """Writes the gradient of those rows' inputs over them, so their `forward` cannot follow."""

@@ -8,6 +8,8 @@ from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
+from hpcopt.layout.buffers import Buffer
+from hpcopt.layout.job import RankSpec
 from hpcopt.model.context import Context
 from hpcopt.model.layers.head import Logits
 from hpcopt.model.micro_batch import MicroBatch
@@ -31,6 +33,10 @@ class Objective(ABC):
         self.settings, self.backend, self.cp = settings, backend, cp
         self.begin()
 
+    @classmethod
+    def buffers(cls, part: RankSpec) -> list[Buffer]:
+        return []
+
     def begin(self) -> None:
         """Before each step and each evaluation."""
         self.sums = dict.fromkeys(self.metrics, 0.0)
@@ -44,6 +50,9 @@ class Objective(ABC):
     def loss_sum(self, on_device: float) -> float:
         """This rank's share, given what `compute` has added to its `loss`."""
         return on_device
+
+    def means(self, sums: Mapping[str, float], count: int) -> dict[str, float]:
+        return {metric: sums[name] / max(1, count) for name, metric in self.metrics.items()}
 
     def concern(self, line: Mapping[str, Any]) -> str | None:
         """What a line of metrics.jsonl shows to be going wrong, though the loss does not."""

@@ -12,13 +12,13 @@ from hpcopt.layout.spans import Span
 from hpcopt.model.context import Context
 from hpcopt.model.layers.head import Logits
 from hpcopt.model.micro_batch import MicroBatch
-from hpcopt.model.objectives.base import Objective
+from hpcopt.model.objectives.weighted import Weighted
 
 _MOST_LOST_NATS = 10.0
 """By which the chosen answers may become less likely before that is worth a warning."""
 
 
-class Dpo(Objective):
+class Dpo(Weighted):
     """A pair's margin is beta ((chosen - its reference) - (rejected - its reference)), in log-probabilities, and
     its loss is -log sigmoid(margin). Pairs that have no reference yet are only scored."""
 
@@ -30,15 +30,8 @@ class Dpo(Objective):
     }
     reference_width = 2
 
-    def begin(self) -> None:
-        super().begin()
-        self._loss = 0.0
-
     def count(self, batch: MicroBatch) -> int:
         return len(batch.sequences) if self.cp.rank == 0 else 0
-
-    def loss_sum(self, on_device: float) -> float:
-        return self._loss
 
     def concern(self, line: Mapping[str, Any]) -> str | None:
         lost = -(line.get("eval_chosen_reward") or line["chosen_reward"] or 0.0) / self.settings.dpo_beta
@@ -56,24 +49,28 @@ class Dpo(Objective):
         by_token = np.zeros(len(batch.targets))
         for rows in logits.chunks:
             values, stats = logits.forward(rows)
-            totals, picked = self.backend.to_host(stats).astype(np.float64).transpose(2, 0, 1)
-            with np.errstate(invalid="ignore"):  # An overflow in fp16 shows in the loss.
-                by_token[rows] = picked.sum(axis=0) - np.logaddexp.reduce(totals, axis=0)
+            by_token[rows] = self._log_p(stats)
         sums = self.cp.sum([by_token[answer.slice].sum() for answer in answers])
         log_p = sums.astype(np.float32).reshape(-1, 2)
         if any(pair.reference is None for pair in batch.sequences):
             self.scores.append(log_p)
             return
-        weights = self._weigh(log_p, batch.sequences)
+        by_answer = self._weigh(log_p, batch.sequences)
+        weights = self._on_device(ctx, by_answer.repeat([answer.size for answer in answers]))
         for rows in logits.chunks if scale is not None else ():
             if len(logits.chunks) > 1:
                 values, stats = logits.forward(rows)
             ctx.ops.cross_entropy(
-                values, batch.targets[rows], ctx.first_token, stats, scale, loss, logits.cap
+                values,
+                batch.targets[rows],
+                ctx.first_token,
+                stats,
+                scale,
+                loss,
+                logits.cap,
+                0.0,
+                weights[rows],
             )
-            for answer, weight in zip(answers, weights.tolist(), strict=True):
-                if (own := answer.overlap(Span(rows.start, rows.stop))).size > 0:
-                    logits.scale(own.shifted(-rows.start).slice, weight)
             logits.backward(rows, values)
 
     def _weigh(self, log_p: Array, pairs: Sequence[TokenSequence]) -> Array:

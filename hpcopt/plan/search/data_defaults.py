@@ -13,7 +13,7 @@ from hpcopt.config.groups.steps import USUAL_BATCH
 from hpcopt.config.option import Origin
 from hpcopt.config.recipes import left_to_data, pretrains
 from hpcopt.config.settings import Settings
-from hpcopt.data.batches.corpus import QUICK_ROWS, Corpus, TokenPaths, contents_of, longest_row, open_corpus
+from hpcopt.data.batches.corpus import QUICK_ROWS, RunData, TokenPaths, contents_of, longest_row, open_corpus
 from hpcopt.data.batches.sequences import Sequences
 from hpcopt.data.batches.split import DEFAULT_CAP
 from hpcopt.data.tokens.token_format import Contents
@@ -36,6 +36,8 @@ _ENOUGH_ROWS, _ENOUGH_TOKENS = 100_000, 16_000_000
 """A fine-tune that has seen either begins no further epoch."""
 _HELD_OUT_ROWS, _MOST_HELD_OUT = 32, 0.1
 """Enough to choose a checkpoint by, and the share that small data gives up for them."""
+_HELD_OUT_PROMPTS = 128
+"""A reward that is 0 or 1 says less than a loss."""
 
 
 def fitting_length(longest: int, max_positions: int) -> int:
@@ -104,6 +106,23 @@ def sized_to_data(
     return {name: size for name, size in sizes.items() if size != getattr(usual.settings, name)}
 
 
+def sized_to_prompts(settings: Settings, prompts: int, longest: int, max_positions: int) -> dict[str, float]:
+    """For an objective that samples. `longest` is in tokens."""
+    left, length = left_to_data(settings), min(longest + settings.max_new_tokens, max_positions)
+    if "seq_len" not in left and settings.seq_len < length:
+        raise InputError(
+            f"--seq-len {settings.seq_len} is less than the longest prompt's {longest:,} tokens and "
+            f"--max-new-tokens {settings.max_new_tokens}.",
+            "Drop the first, or lower the second.",
+        )
+    sizes = {
+        "seq_len": length,
+        "val_split": float(f"{min(_MOST_HELD_OUT, _HELD_OUT_PROMPTS / prompts):.2g}"),
+        "epochs": float(min(_MOST_EPOCHS, ceil(UPDATES * USUAL_BATCH / prompts))),
+    }
+    return {name: size for name, size in sizes.items() if name in left}
+
+
 def usual_epochs(settings: Settings, sources: Sequence[Contents]) -> float:
     if pretrains(settings):
         return 1.0
@@ -144,7 +163,7 @@ def _named_replicas(job: Job) -> int:
     return int(job.grid.size // prod(named.values()))
 
 
-def held_out_rows(corpus: Corpus) -> int:
+def held_out_rows(corpus: RunData) -> int:
     """A long text counts once for each of its sequences."""
     sides = corpus.held_out_by_source.values() or [corpus.held_out]
     return max(len(corpus.held_out), sum(side.counts.rows for side in sides if isinstance(side, Sequences)))

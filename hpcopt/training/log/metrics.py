@@ -11,12 +11,14 @@ from hpcopt.engine.engine import Engine
 from hpcopt.engine.runner import Outcome
 from hpcopt.model.moe.balance import merge_balance
 from hpcopt.model.objectives.base import Objective
-from hpcopt.store.metrics_file import MetricsFile
+from hpcopt.store.run_folder import RunFolder
 from hpcopt.strategy.base import Figures, Work
 from hpcopt.system.console import Display
 from hpcopt.training.log.mfu import Utilisation
 
 _TAG = 1
+ROLLOUTS = "rollouts"
+"""Among a step's figures, its lines of rollouts.jsonl."""
 
 
 @dataclass
@@ -75,18 +77,20 @@ def finite_or_none(value: Any) -> Any:
 
 
 def objective_metrics(objective: Objective, outcomes: Sequence[Outcome], prefix: str = "") -> Figures:
-    count = max(1, sum(outcome.targets for outcome in outcomes))
-    return {
-        prefix + metric: sum(sorted(outcome.sums.get(name, 0.0) for outcome in outcomes)) / count
-        for name, metric in objective.metrics.items()
-    }
+    sums = {name: sum(sorted(each.sums.get(name, 0.0) for each in outcomes)) for name in objective.metrics}
+    means = objective.means(sums, sum(outcome.targets for outcome in outcomes))
+    found = (
+        metric for name, metric in objective.metrics.items() if any(name in each.sums for each in outcomes)
+    )
+    return {prefix + metric: means[metric] for metric in found}
 
 
 class MetricsLog:
     def __init__(
-        self, engine: Engine, file: MetricsFile | None, display: Display, totals: Totals, step: int
+        self, engine: Engine, folder: RunFolder | None, display: Display, totals: Totals, step: int
     ) -> None:
-        """Only rank 0 has the `file`."""
+        """Only rank 0 has the `folder`."""
+        file, self._rollouts = (folder.metrics, folder.rollouts) if folder else (None, None)
         self._strategy, self._file, self._display, self.totals = engine.strategy, file, display, totals
         lockstep, self._world = engine.strategy.lockstep, engine.ranks.world
         self._posts = engine.ranks.member.rank == 0 and not lockstep
@@ -150,7 +154,12 @@ class MetricsLog:
     def _write(self, figures: Figures, waited: float = 0.0) -> None:
         assert self._file
         self._written += 1
-        line = self._merge(self._results.pop(self._written), waited) | figures
+        shares = self._results.pop(self._written)
+        for share in sorted(shares, key=lambda each: each.work.share):
+            for record in share.outcome.figures.pop(ROLLOUTS, ()):
+                assert self._rollouts
+                self._rollouts.write({"step": self._written} | record)
+        line = self._merge(shares, waited) | figures
         line = {name: finite_or_none(value) for name, value in line.items()}
         self._file.write(line)
         self._display.step(line)

@@ -12,12 +12,13 @@ import h5py
 
 from hpcopt import __version__
 from hpcopt.comm.mpi import library_version
+from hpcopt.config.settings import Settings
 from hpcopt.engine.engine import Engine
 from hpcopt.layout.buffers import Category, format_bytes
 from hpcopt.plan.cost.memory import Footprint, savings
 from hpcopt.plan.output.text import describe_savings
 from hpcopt.strategy.advice import describe_totals, warnings_about
-from hpcopt.system.console import Warn, format_loss, format_seconds
+from hpcopt.system.console import Warn, as_shown, format_loss, format_seconds
 from hpcopt.training.ending import Ending
 from hpcopt.training.log.metrics import Totals
 from hpcopt.training.saving.best import Evaluation
@@ -136,8 +137,11 @@ def describe_summary(summary: Mapping[str, Any], seconds: float, start: Totals, 
     completed = summary["status"] == "completed"
     held_out = ""
     if completed and summary["eval_loss"] is not None:
-        before = "" if summary["initial_eval_loss"] is None else f"{summary['initial_eval_loss']:.4f} -> "
-        held_out = f", held-out loss {before}{summary['eval_loss']:.4f}"
+        samples = Settings.from_json(summary["settings"]).samples
+        (_, first), (name, last) = (
+            as_shown(summary[key], samples) for key in ("initial_eval_loss", "eval_loss")
+        )
+        held_out = f", held-out {name} {'' if first is None else f'{first:.4f} -> '}{last:.4f}"
     speed = ""
     if (in_steps := summary["seconds"] - start.seconds) > 0:
         speed = f", {(summary['tokens'] - start.tokens) / in_steps:,.0f} tokens/s in its steps"

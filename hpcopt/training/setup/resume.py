@@ -9,7 +9,7 @@ from hpcopt.comm.group import Group
 from hpcopt.config.layers import repeats, with_checkpoint, with_first_attempt, with_parent
 from hpcopt.config.rules import check_values
 from hpcopt.config.settings import Settings
-from hpcopt.data.batches.corpus import Corpus
+from hpcopt.data.batches.corpus import RunData
 from hpcopt.data.prepare.reuse import describe_change
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.layout.spec import ModelSpec
@@ -251,7 +251,7 @@ def check_same_base(fingerprint: str | None, name: str, checkpoint: Checkpoint) 
         )
 
 
-def check_same_data(corpus: Corpus, checkpoint: Checkpoint) -> None:
+def check_same_data(corpus: RunData, checkpoint: Checkpoint) -> None:
     if corpus.fingerprint != checkpoint.state.data_fingerprint:
         raise InputError(
             describe_change(checkpoint.state.data_sources, corpus.sources, checkpoint.path),

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from hpcopt.backend.base import Backend
@@ -15,7 +15,8 @@ from hpcopt.config.option import Origin
 from hpcopt.config.recipes import check_has_data, left_to_data
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
-from hpcopt.data.batches.corpus import Corpus, index_corpus, open_corpus
+from hpcopt.data.batches.corpus import Corpus, RunData, index_corpus, open_corpus
+from hpcopt.data.rewards import located
 from hpcopt.engine.declare import declare
 from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.engine import Engine
@@ -32,12 +33,13 @@ from hpcopt.model.moe.expert_settings import describe_experts
 from hpcopt.plan.output.command import flag_words, switches_in_use, with_absolute_paths
 from hpcopt.plan.output.figures import Figures
 from hpcopt.plan.output.text import describe_fit
-from hpcopt.plan.search.data_defaults import held_out_rows, with_evaluations
+from hpcopt.plan.search.data_defaults import held_out_rows, sized_to_prompts, with_evaluations
 from hpcopt.store import restoring
 from hpcopt.store.checkpoint import Checkpoint, RunState
 from hpcopt.store.end_of_turn import ending_in_stop_token
 from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.hf.weights import base_weights
+from hpcopt.store.kept_tokenizer import files_to_keep
 from hpcopt.store.plan_file import write_plan
 from hpcopt.store.run_folder import PLAN, RunFolder, holds_run
 from hpcopt.store.start import (
@@ -46,6 +48,7 @@ from hpcopt.store.start import (
     for_new_run,
     resumed_source,
     resuming_adapter,
+    tokenizer_for,
 )
 from hpcopt.strategy.advice import describe_strategy
 from hpcopt.strategy.choice import strategy_of
@@ -53,7 +56,8 @@ from hpcopt.system.console import Display
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training.setup import branch, resume
 from hpcopt.training.setup.data_checks import check_branch_cuts_nothing, check_markers_are_trained
-from hpcopt.training.setup.planning import plan_resized, plan_run, return_freed_memory, take_plan
+from hpcopt.training.setup.planning import Planned, plan_resized, plan_run, return_freed_memory, take_plan
+from hpcopt.training.setup.prompt_data import Policy, PromptData
 from hpcopt.training.setup.reference import compute_reference, inherited_reference
 from hpcopt.training.setup.tokenising import RunTokens, remove_if_refused, tokenise
 from hpcopt.training.setup.warnings import setup_warnings
@@ -73,7 +77,7 @@ class Resumed:
 class Session:
     engine: Engine
     source: ModelSource
-    corpus: Corpus
+    corpus: RunData
     sequences: int
     """In the whole run."""
     path: Path
@@ -184,22 +188,20 @@ class _Setup:
         # A run that cannot fit is refused before its data is tokenised, on which the batch then depends.
         job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
         remove_if_refused(folder, stack)
-        tokenised = tokenise(job.settings, start, self._checkpoint, path, world, self._display)
-        if self._parent:
-            world.once(lambda: start.check_branch_markers(tokenised.files.sources))
-        if start.chosen.if_used:
-            token_ids = world.once(lambda: start.token_ids_for(tokenised.files.sources))
-            settings = settings.knowing(token_ids=token_ids)
-            job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
-        if self._is_new and (
-            sizes := world.once(lambda: branch.sizes_for(job, self._parent, *tokenised.files, path))
-        ):
-            job, figures, warnings = plan_resized(job, settings, sizes, backend, world, node)
-            index_corpus(world, job.settings, job.spec.vocab, *tokenised.files, path, self._display.say)
+        plan = partial(plan_run, source.spec, backend=backend, world=world, node=node)
+        saved, planned = self._checkpoint, (job, figures, warnings)
+        corpus: RunData
+        if settings.samples:
+            planned, corpus, tokenizer_files = self._with_prompts(settings, start, plan)
+            state = saved.state if saved else None
+        else:
+            tokenised = tokenise(job.settings, start, saved, path, world, self._display)
+            planned = self._sized(planned, settings, start, tokenised, path, backend, node)
+            corpus, state = self._open_corpus(planned[0], tokenised, path)
+            corpus.train = ending_in_stop_token(corpus.train, source, planned[0].settings)
+            tokenizer_files = tokenised.tokenizer_files
+        job, figures, warnings = planned
         ranks = Ranks.arrange(world, node, job.grid, job.group_ranks, job.spec.kv_heads, job.grad_sync_size)
-        corpus, state = self._open_corpus(job, tokenised, path)
-        corpus.train = ending_in_stop_token(corpus.train, source, job.settings)
-        saved = self._checkpoint
         job, sequences = self._with_length(job, corpus, state)
         self._describe(job, start, corpus, sequences, backend, reason, figures)
         for warning in warnings:
@@ -208,12 +210,13 @@ class _Setup:
         node.free()
         fingerprint = self._load(engine, start)
         with world.agreed():
-            known = inherited_reference(job.settings, corpus, saved)
+            known = inherited_reference(job.settings, corpus, saved) if isinstance(corpus, Corpus) else None
         if saved:
             saved.close()
         for line in self._describe_going_on(job, corpus):
             self._display.say(line)
         if engine.objective.reference_width:
+            assert isinstance(corpus, Corpus) and known is not None
             corpus.set_reference(compute_reference(engine, corpus, self._display, watchdog.beat, known))
         return_freed_memory()
         resumed = None
@@ -228,13 +231,62 @@ class _Setup:
             sequences,
             path,
             folder,
-            tokenised.tokenizer_files,
+            tokenizer_files,
             fingerprint,
             resumed,
             self._display,
             watchdog,
             figures,
         )
+
+    def _sized(
+        self,
+        planned: Planned,
+        settings: Settings,
+        start: Start,
+        tokenised: RunTokens,
+        path: Path,
+        backend: Backend,
+        node: Group,
+    ) -> Planned:
+        """Plans again where the tokens change what was open."""
+        world, files = self._world, tokenised.files
+        if self._parent:
+            world.once(lambda: start.check_branch_markers(files.sources))
+        if start.chosen.if_used:
+            settings = settings.knowing(token_ids=world.once(lambda: start.token_ids_for(files.sources)))
+            planned = plan_run(start.source.spec, settings, backend, world, node)
+        job = planned[0]
+        if self._is_new and (sizes := world.once(lambda: branch.sizes_for(job, self._parent, *files, path))):
+            planned = plan_resized(job, settings, sizes, backend, world, node)
+            index_corpus(world, planned[0].settings, job.spec.vocab, *files, path, self._display.say)
+        return planned
+
+    def _with_prompts(
+        self, settings: Settings, start: Start, plan: Callable[[Settings], Planned]
+    ) -> tuple[Planned, PromptData, dict[str, str]]:
+        """Also gives the tokenizer's files that checkpoints keep."""
+        source, saved = start.source, self._checkpoint
+
+        def read() -> tuple[Settings, PromptData, dict[str, str]]:
+            tokenizer = tokenizer_for(source, settings)
+            tokenizer.keep_date(saved.state.date if saved else None)
+            data = PromptData(Policy(source.name, source.spec, tokenizer), settings)
+            sized = settings.restating(reward=tuple(map(located, settings.reward)))
+            if saved:
+                resume.check_same_data(data, saved)
+            else:
+                sizes = sized_to_prompts(settings, len(data.train), data.longest, source.spec.max_positions)
+                sized = sized.layered(Origin.RECIPE, sizes)
+            if not settings.eval_data:
+                data.hold_out(sized.val_split)
+            if start.chosen.if_used:
+                sized = sized.knowing(token_ids=start.token_ids_for([]))
+            kept = files_to_keep(tokenizer, source, [])
+            return sized, data, kept or (tokenizer.files() if data.has_text else {})
+
+        sized, data, kept = self._world.once(read)
+        return plan(sized), data, kept
 
     def _resolve(self, settings: Settings, path: Path, folder: RunFolder | None) -> Settings:
         world, warn = self._world, self._display.warn
@@ -289,7 +341,7 @@ class _Setup:
             corpus.mixture.offsets = state.source_offsets
         return corpus, state
 
-    def _with_length(self, job: Job, corpus: Corpus, resumed: RunState | None) -> tuple[Job, int]:
+    def _with_length(self, job: Job, corpus: RunData, resumed: RunState | None) -> tuple[Job, int]:
         settings, sequences = with_length(job.settings, len(corpus.train), shortfall(job.settings, resumed))
         with self._world.agreed():
             if self._parent:
@@ -310,7 +362,7 @@ class _Setup:
         self,
         job: Job,
         start: Start,
-        corpus: Corpus,
+        corpus: RunData,
         sequences: int,
         backend: Backend,
         reason: str,
@@ -338,6 +390,7 @@ class _Setup:
             say(f"  with {switches}")
         say(describe_fit(figures))
         batch = counted(s.global_batch_size, s.batch_entry)
+        batch += f" x {s.num_generations} answers" if s.samples else ""
         say(
             f"Schedule: {counted(s.max_steps or 0, 'step')}; global batch {batch} of {s.seq_len:,} tokens, "
             f"micro-batch {s.micro_batch_size}; {s.optimizer}, learning rate {s.learning_rate:g} ({s.lr_schedule})"
@@ -352,10 +405,10 @@ class _Setup:
         ):
             self._display.warn(text)
 
-    def _describe_going_on(self, job: Job, corpus: Corpus) -> Iterator[str]:
+    def _describe_going_on(self, job: Job, corpus: RunData) -> Iterator[str]:
         if not (saved := self._checkpoint) or job.settings.pool:
             return
-        if self._parent:
+        if self._parent and isinstance(corpus, Corpus):
             yield from branch.describe_branch(job, corpus, saved)
         else:
             yield f"Resuming after step {saved.state.step} from {saved.path}"

@@ -1,4 +1,4 @@
-"""Cross-entropy and the likeliest token, over a shard of the vocabulary."""
+"""Cross-entropy and the next token, over a shard of the vocabulary."""
 
 import math
 
@@ -48,6 +48,8 @@ def cross_entropy(
     scale: float,
     cap: float,
     z_weight: float,
+    is_weighted: bool,
+    weights: Floats,
     losses: Doubles,
 ) -> None:
     loss = 0.0
@@ -63,17 +65,42 @@ def cross_entropy(
         loss += lse - chosen
         if differentiate:
             target, pull = targets[row] - first_token, 1.0 + 2.0 * z_weight * lse
+            factor = scale * weights[row] if is_weighted else scale
             ours = 0 <= target < logits.columns
             at_target = logits[row, target] if ours else splat(0.0)
             for at in range(0, logits.columns, LANES):
                 logit = logits[row, at]
                 logits[row, at] = (
-                    exp(logit - lse) * (cap_slope(logit, cap) if cap else splat(1.0)) * (scale * pull)
+                    exp(logit - lse) * (cap_slope(logit, cap) if cap else splat(1.0)) * (factor * pull)
                 )
             if ours:
-                slope = cap_slope(at_target, cap) * scale if cap else splat(scale)
+                slope = cap_slope(at_target, cap) * factor if cap else splat(factor)
                 up_to(logits, target + 1)[row, target] = (exp(at_target - lse) * pull - 1.0) * slope
     losses[task.part] = loss
+
+
+@kernel
+def draw_token(
+    task: Task, logits: Matrix, first_token: int, stats: Floats, shares: Doubles, drawn: Floats
+) -> None:
+    for row in range(*share(task, logits.rows)):
+        lse, total = stats[2 * row], to_fp64(splat(0.0))
+        for at in range(0, logits.columns, LANES):
+            total += to_fp64(where(first_lanes(logits.columns - at), exp(logits[row, at] - lse), 0.0))
+        # Where rounding leaves something of the share, the last token that is possible takes it.
+        left, start, left_at_start = shares[row] * lane_sum(total), 0, 0.0
+        for at in range(0, logits.columns, LANES):
+            mass = lane_sum(to_fp64(where(first_lanes(logits.columns - at), exp(logits[row, at] - lse), 0.0)))
+            if mass > 0:
+                start, left_at_start, left = at, left, left - mass
+            if left < 0:
+                break
+        column, left = start, left_at_start
+        for at in range(start, min(start + LANES, logits.columns)):
+            mass = lane_zero(exp(logits[row, at] - lse))
+            if mass > 0 and left >= 0:
+                column, left = at, left - mass
+        drawn[2 * row], drawn[2 * row + 1] = lane_zero(logits[row, column]), first_token + column
 
 
 @kernel

@@ -1,4 +1,4 @@
-// Cross-entropy and the likeliest token, over one shard of the vocabulary.
+// Cross-entropy and the next token, over one shard of the vocabulary.
 #include "common.cuh"
 
 // Rows lie `pitch` apart, so the last vector of a row may end in padding.
@@ -32,7 +32,8 @@ INLINE float whole_log_sum_exp(const float* stats, i64 shards, i64 rows, i64 row
 
 // Block 0 adds up the loss; each further block, if there are any, writes one row's gradient.
 KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 first_token, const float* stats,
-                     i64 shards, i64 rows, double scale, double cap, double z_weight, double* loss) {
+                     i64 shards, i64 rows, double scale, double cap, double z_weight, const float* weights,
+                     double* loss) {
   if (blockIdx.x == 0) {
     double total = 0;
     ACROSS_ROW(row, rows, 1) {
@@ -48,6 +49,7 @@ KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 fi
   const i64 row = rows - blockIdx.x;
   const int target = targets[row] - first_token;
   const float lse = whole_log_sum_exp(stats, shards, rows, row), pull = 1 + 2 * (float)z_weight * lse;
+  if (weights) scale *= weights[row];
   logits += row * pitch;
   ACROSS_ROW(c, width, V) {
     Floats<V> x = load<V>(logits + c);
@@ -55,6 +57,34 @@ KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 fi
     if (c + V <= width) store(logits + c, x * (float)scale);
     else EACH(k, V) if (c + k < width) put(logits + c + k, x[k] * (float)scale);
   }
+}
+
+// A block for each row. Each thread sums a range of columns, and the one whose range holds the share looks into it.
+KERNEL draw_token(const T* __restrict__ logits, i64 pitch, i64 width, i64 first_token, const float* stats,
+                  const double* shares, float* drawn) {
+  __shared__ double sums[1024];
+  const i64 row = blockIdx.x;
+  const int each = (width + blockDim.x - 1) / blockDim.x, first = threadIdx.x * each;
+  const int stop = first + each < width ? first + each : width;
+  const float lse = stats[2 * row];
+  logits += row * pitch;
+  double own = 0, before = 0, total = 0;
+  for (int c = first; c < stop; ++c) own += expf(widen(logits[c]) - lse);
+  sums[threadIdx.x] = own;
+  __syncthreads();
+  for (int thread = 0; thread < blockDim.x; ++thread) {
+    if (thread == threadIdx.x) before = total;
+    total += sums[thread];
+  }
+  const double wanted = shares[row] * total;
+  if (!(before <= wanted && wanted < before + own)) return;
+  int column = first;
+  for (int c = first; c < stop && before <= wanted; ++c) {
+    const float p = expf(widen(logits[c]) - lse);
+    if (p > 0) before += p, column = c;
+  }
+  drawn[2 * row] = widen(logits[column]);
+  drawn[2 * row + 1] = first_token + column;
 }
 
 // A block for each row. Columns are negated, so that the largest is the first.
