@@ -50,10 +50,18 @@ def check_all(dtype, heads, sizes, shift=0, operations=OPERATIONS, seed=0):
             ).check(case, tuned(dtype))
 
 
-@precisions
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_operation_agrees_with_the_reference(dtype, shape):
-    check_all(dtype, *SHAPES[shape])
+@pytest.mark.parametrize(
+    ("shape", "precision"),
+    # The large shapes try the loops, which are the same for both types of 16 bits.
+    [
+        (shape, name)
+        for shape in SHAPES
+        for name in PRECISIONS
+        if name != "fp16" or shape not in ("wide", "long rows")
+    ],
+)
+def test_every_operation_agrees_with_the_reference(shape, precision):
+    check_all(PRECISIONS[precision], *SHAPES[shape])
 
 
 @settings(max_examples=12, derandomize=True, deadline=None)

@@ -13,6 +13,7 @@ from hpcopt.backend.cuda.backend import CudaBackend
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
+from hpcopt.comm.sum_groups import SumGroups
 from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare
 from hpcopt.engine.device import check_free_memory, start_backend
@@ -37,7 +38,7 @@ def test_zero_makes_two_calls_a_bucket(replicas):
         transport = nccl.NcclTransport(backend, 5, replicas, lambda value: value)
     piece = backend.allocate(4 * part.split().largest_bucket).view(FP32)
     flat = SimpleNamespace(open=lambda span, *_: nullcontext(piece[: span.size]))
-    summing = ShardedSum(mock.Mock(gradients=flat, low=flat), part.buckets, transport)
+    summing = ShardedSum(mock.Mock(gradients=flat, low=flat), part.buckets, SumGroups(transport))
     summing.finish(lambda _: None)
     summing.after_update()
     calls = Counter(name for name, *_ in transport._comm.method_calls)

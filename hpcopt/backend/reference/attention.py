@@ -104,10 +104,11 @@ class AttentionOps(ArrayOps):
         q, kv = (wide(x).reshape(tokens, heads, x.shape[1] // heads) for x in (queries, keys_values))
         plain, order = dim - turning, xp.arange(turning).reshape(-1, 1 + interleaved).T.ravel()
         if inverse:
+            undone = xp.arange(turning).reshape(1 + interleaved, -1).T.ravel()
             q, k, v = wide(qkv).reshape(tokens, 3, heads, dim).swapaxes(0, 1)
-            store(queries, xp.concatenate([q[..., turning:], q[..., order.argsort()]], axis=2))
+            store(queries, xp.concatenate([q[..., turning:], q[..., undone]], axis=2))
             store(keys_values, xp.concatenate([k[..., turning:], v[..., : kv.shape[2] - plain]], axis=2))
-            store(shared, k[..., order.argsort()].sum(axis=1))
+            store(shared, k[..., undone].sum(axis=1))
             return
         joined = xp.zeros((3, tokens, heads, dim), q.dtype)
         joined[0, ..., :turning], joined[0, ..., turning:] = q[..., plain + order], q[..., :plain]

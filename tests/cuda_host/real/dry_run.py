@@ -46,7 +46,7 @@ def check_launches():
     blas._call, blas._handle = lambda *_: None, None
     work = arrays[scratch.WORK]
     providers = [cuda.FusedLayers(kernels, work), cuda.FusedUpdates(kernels, work), blas]
-    providers.append(cuda.FusedExperts(kernels))
+    providers += [cuda.FusedExperts(kernels), cuda.FusedRecurrent(kernels)]
     blas.has_grouped = True
     providers.append(cuda.GroupedExperts(replace(workload, experts=12), blas, kernels, work))
     providers.append(cuda.BlockedAttention(workload, kernels, blas, work))
