@@ -21,6 +21,17 @@ TARGETS = {70: (12, packages.FOLDER / "12/nvidia/cuda_nvrtc/lib"), 80: (13, pack
 TARGETS[90] = TARGETS[80]
 SMALL_KERNELS = ["add_column_sums", "add_partials", "combine_doubles", "describe_examples", "move_statistics"]
 SMALL_KERNELS += ["pick_experts", "route_backward", "sort_picks", "unpack_topk"]
+# Their threads read a value at a time.
+SCALAR_KERNELS = [
+    "causal_conv",
+    "causal_conv_inputs",
+    "causal_conv_slopes",
+    "delta_step",
+    "draw_token",
+    "fill_chunks",
+]
+SCALAR_KERNELS += ["fill_chunks_backward", "gated_norm", "gated_norm_backward", "join_latent", "solve_chunks"]
+SCALAR_KERNELS += ["solve_chunks_backward"]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +57,7 @@ def test_every_kernel_compiles(capability, compiled):
         assert not variant["warnings"] and variant["stack"] == 0, name
         assert variant["registers"] * 512 <= 65536, "the largest block would not launch"
         if name.endswith(" aligned"):
-            assert variant["narrow"] == SMALL_KERNELS, name
+            assert variant["narrow"] == sorted(SMALL_KERNELS + SCALAR_KERNELS), name
 
 
 @pytest.mark.parametrize("release", packages.CUPYS)

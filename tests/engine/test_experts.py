@@ -116,8 +116,9 @@ def test_experts_split_within_sync_groups(train, strategy):
     values = of_family(train, "glm4_moe") | {"strategy": strategy, "sync_group": "2", "sync_every": 2}
     split, whole = train(4, **EP, **values), train(4, **values)
     assert_same_curve(split, whole)
+    found = split.tensors()
     for name, tensor in whole.tensors().items():
-        np.testing.assert_allclose(split.tensors()[name], tensor, atol=1e-4, err_msg=name)
+        np.testing.assert_allclose(found[name], tensor, atol=1e-4, err_msg=name)
 
 
 def test_sigmoid_routers_are_steered_from_scratch(train):
