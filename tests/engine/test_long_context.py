@@ -16,7 +16,7 @@ ALL_LINEAR = {"lora_targets": "all-linear"}
 SHORT = {"max_steps": 4}
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("cp", "family", "heads", "values"),
     [
@@ -47,6 +47,7 @@ def test_sequences_shorter_than_the_ranks_that_split_them(train, tmp_path):
     assert_same_curve(train(8, cp=4, tp=2, sequence_parallel=True, **values), train(**values))
 
 
+@pytest.mark.long
 def test_a_pairs_answers_may_lie_on_several_ranks(train, tmp_path):
     values = {"data": (write_rows(tmp_path / "pairs.jsonl", counting_pairs()),), "objective": "dpo"} | SHORT
     run, alone = train(3, cp=3, micro_batch_size=2, offload_activations=True, **values), train(**values)
@@ -54,7 +55,7 @@ def test_a_pairs_answers_may_lie_on_several_ranks(train, tmp_path):
     assert run.column("reward_margin") == pytest.approx(alone.column("reward_margin"), abs=1e-5)
 
 
-@pytest.mark.sweep(quick=1)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("replicas", "values"),
     [
@@ -76,7 +77,7 @@ def test_what_cp_cannot_do_is_refused(train):
         train(2, cp=2, strategy="easgd", easgd_rule="mean")
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tp", "family", "heads", "values"),
     [
@@ -93,7 +94,7 @@ def test_tensor_parallelism_wider_than_the_kv_heads(train, tp, family, heads, va
     assert_same_curve(train(output_dir=first.folder, resume="auto", **values), train(**values))
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "layout", "values"),
     [

@@ -53,7 +53,7 @@ def in_chunks(train, ranks, **values):
     return Run(train.folder / values["output_dir"])
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "tied", "values", "layout"),
     [
@@ -91,7 +91,7 @@ def test_pairs_fewer_than_the_replicas(train, ranks, method):
     assert run.column("reward_margin") == pytest.approx(alone.column("reward_margin"), rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("groups", "values", "layout"),
     [

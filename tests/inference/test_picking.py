@@ -33,6 +33,7 @@ def picked(world, sampling):
     return picker.pick(np.tile(LOGITS[own.slice], (ROWS, 1)), sampling, [np.random.default_rng(1)] * ROWS)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (2.0, 1.0), (0.8, 0.9), (0.0, 1.0)])
 def test_the_distribution(cluster, temperature, top_p):
     sampling = Sampling(temperature=temperature, top_p=top_p)

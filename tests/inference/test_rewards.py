@@ -74,6 +74,7 @@ def test_what_is_no_reward_is_refused(tmp_path):
             Rewards([name])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_a_file_is_scored_and_resumes_after_its_reward_failed(train, cluster, tmp_path, suffix):
     run = train(

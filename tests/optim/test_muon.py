@@ -108,7 +108,7 @@ def test_each_matrix_goes_to_one_rank_and_the_work_is_even(preset, ranks, tp):
     assert max(work) < 1.06 * np.mean(work)
 
 
-@pytest.mark.sweep(quick=2)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [

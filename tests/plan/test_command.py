@@ -72,6 +72,7 @@ def test_the_manuals_plans_fit(name, gib, chosen):
     assert chosen.items() <= plan.items()
 
 
+@pytest.mark.long
 def test_the_search_finds_the_new_axes_and_its_command_keeps_them(capsys):
     cards = ("--gpu", "H100", "--ranks", 16)
     plan = plan_json(
@@ -403,6 +404,7 @@ def test_a_card_without_bf16_is_advised_fp16(capsys):
     assert any("bf16 leaves the tensor cores idle; --precision fp16" in line for line in plan["advice"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("words", "kept", "advised"),
     [

@@ -106,6 +106,7 @@ def test_pruning_loses_no_layout_that_fits(ranks, method, seq_len):
     assert utilization(closest_layout(question), asked.hardware) == pytest.approx(least)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("hardware", [gpus(8, 4, nodes=2), cpus(4, nodes=2)])
 @pytest.mark.parametrize("method", ["full", "lora", "qlora"])
 def test_the_bounds_that_prune_are_below_what_is_declared(hardware, method):

@@ -115,6 +115,7 @@ def test_auto_trains_and_resumes(train, tmp_path):
     assert (summary["settings"]["method"], summary["steps"]) == ("full", 10)
 
 
+@pytest.mark.long
 def test_the_printed_command_runs(train, capsys):
     values = train.settings(max_steps=2, tp=None, pp=None)
     plan = plan_json(capsys, *as_flags(values), "--ranks", 2)

@@ -88,7 +88,7 @@ def assert_trained_alike(pool, plain):
     assert not list(pool.folder.glob("pool/files/*"))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second"),
     [

@@ -72,6 +72,7 @@ def test_nobody_waits_for_a_slow_job_and_its_work_is_used():
     assert not history.events["dropped"]
 
 
+@pytest.mark.long
 def test_the_folder_does_not_grow_with_the_run():
     short, long = (calm_history(length, 1.0, 1.0).most_parcels for length in (300, 900))
     assert 32 < short < 80
@@ -83,6 +84,7 @@ def test_steps_that_outlast_the_least_patience_cost_no_job_its_place():
     assert not history.events["dropped"] + history.events["rejoined"]
 
 
+@pytest.mark.long
 def test_a_job_that_is_too_slow_to_follow_the_rounds_still_hands_in_its_work():
     history = calm_history(800, 200.0, 1.0)
     assert history.events["rejoined"] and not history.events["dropped"]

@@ -67,7 +67,7 @@ def elements(tensors):
     return sum(tensor.size for tensor in tensors.values())
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [
@@ -100,7 +100,7 @@ def spoil(path, dataset):
         file[dataset][-1] += 1
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("values", "group", "resumed_on"),
     [

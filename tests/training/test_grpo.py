@@ -50,6 +50,7 @@ def test_answers_without_an_advantage_count_but_are_not_computed():
     assert not len(as_sequence([each._replace(reward=0.1) for each in group]).advantages)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [

@@ -25,6 +25,7 @@ def state(run):
         return checkpoint.state
 
 
+@pytest.mark.long
 def test_a_mixture_is_the_same_on_other_ranks_and_across_a_resume(train, cluster, mixed):
     alone, run = train(**mixed), train(4, tp=2, stop_after=3, **mixed)
     train(2, output_dir=run.folder, resume="auto", **dict.fromkeys(train.defaults))

@@ -68,7 +68,7 @@ def test_another_layout_goes_on_with_the_same_losses(shared, stopped, ranks, lay
     np.testing.assert_allclose(run.column("loss"), shared[1].column("loss"), rtol=1e-4)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("strategy", ["easgd", "async"])
 def test_other_replicas_restart_from_the_centre(train, strategy):
     run = train(2, strategy=strategy, sync_every=3, stop_after=6)

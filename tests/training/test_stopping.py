@@ -86,7 +86,7 @@ def test_a_signal_is_met_within_a_long_step(train, tmp_path, ranks, rank, count,
         assert run.column("loss") == whole.column("loss")
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("evaluation", [0, 1, 2])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_it_up(train, tmp_path, evaluation):
     values = {"eval_data": train.defaults["data"], "val_split": None, "micro_batch_size": 1, "max_steps": 4}
@@ -153,6 +153,7 @@ def test_the_default_time_between_saves_follows_their_cost():
     assert Settings.of(save_every="10s").seconds_between_saves(3.0) == 10
 
 
+@pytest.mark.long
 def test_timed_saves_and_keeping_the_newest(train):
     assert steps_of(train(2, save_every="0.000001s", keep_checkpoints=3)) == [8, 9, 10]
     assert steps_of(train(2, save_every="4")) == [4, 8, 10]
