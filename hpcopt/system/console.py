@@ -171,7 +171,11 @@ def _learnt(line: Mapping[str, Any], prefix: str = "") -> str:
 
 def as_shown(held_out_loss: float | None, samples: bool) -> tuple[str, float | None]:
     """Where answers are sampled, it is minus their reward."""
-    return ("reward", held_out_loss and -held_out_loss + 0.0) if samples else ("loss", held_out_loss)
+    return (
+        ("reward", None if held_out_loss is None else 0.0 - held_out_loss)
+        if samples
+        else ("loss", held_out_loss)
+    )
 
 
 def _preferences(line: Mapping[str, Any], prefix: str = "") -> str:

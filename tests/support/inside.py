@@ -26,6 +26,7 @@ def whole_gradient(world, engine, outcome):
     boxes = [box for box in boxes if not box[0].is_buffer]
     scale = engine.gradient_scale(outcome)
     engine.close()
+    engine.ranks.free()  # MPICH has only 2,048 communicators.
     gradients = {}
     for theirs in world.comm.gather(boxes) or []:
         for tensor, box, part in theirs:

@@ -120,6 +120,7 @@ def sized_to_prompts(settings: Settings, prompts: int, longest: int, max_positio
         "val_split": float(f"{min(_MOST_HELD_OUT, _HELD_OUT_PROMPTS / prompts):.2g}"),
         "epochs": float(min(_MOST_EPOCHS, ceil(UPDATES * USUAL_BATCH / prompts))),
     }
+    left -= {"val_split"} if settings.eval_data else set()
     return {name: size for name, size in sizes.items() if name in left}
 
 
