@@ -47,7 +47,7 @@ def ours(rows: Rows, folder: Path, curve: Curve) -> None:
     hpcopt.fit(
         model=MODEL, objective="grpo", data=rows[HELD_OUT:], eval_data=rows[:HELD_OUT], reward="final_number",
         max_new_tokens=MAX_NEW_TOKENS, eval_every=EVAL_EVERY, keep_best=False, output_dir=folder / "ours",
-        on_step=on_step, quiet=True,
+        precision="bf16", on_step=on_step, quiet=True,
     )  # fmt: skip
 
 
