@@ -34,6 +34,7 @@ from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.plan_file import read_plan, write_plan
 from hpcopt.store.run_folder import PLAN, holds_run
 from hpcopt.store.start import Start, find_start, for_new_run
+from hpcopt.store.teacher import with_teacher
 from hpcopt.system.console import Display
 from hpcopt.training.setup.branch import sizes_for
 
@@ -156,7 +157,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output is not None:
         _check_output(Path(args.output))
     start = _find_start(args, settings)
-    source, settings = start.source, start.settings
+    source, settings = start.source, with_teacher(start.settings, start.source)
     question, warnings = _question(args, settings, source)
     if tokens:
         question = replace(question, settings=length_from_tokens(question.settings))

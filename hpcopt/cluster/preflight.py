@@ -23,6 +23,7 @@ from hpcopt.plan.search.data_defaults import fitting_length, sized_to_data
 from hpcopt.store.checkpoint import Checkpoint, list_checkpoints
 from hpcopt.store.run_folder import holds_pool
 from hpcopt.store.start import find_start, tokenizer_for
+from hpcopt.store.teacher import with_teacher
 from hpcopt.system.console import Warn
 from hpcopt.training.setup.resume import with_earlier_jobs
 
@@ -60,7 +61,7 @@ def fetch_and_check(settings: Settings, allocation: Allocation, is_new: bool, wa
         check_has_data(settings)
     source = find_start(settings).source
     # Which device the job finds changes no refusal.
-    cpu = settings.restating(device="cpu")
+    cpu = with_teacher(settings, source, weights=True).restating(device="cpu")
     job = make_job(source.spec, cpu, allocation.ranks, allocation.ranks_per_node)
     if allocation.most_nodes > allocation.nodes:
         _check_most_nodes(job, cpu, allocation, is_new, warn)

@@ -1,6 +1,6 @@
 """How a setting is declared, and how it gets its value from layers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from functools import cached_property
@@ -113,6 +113,12 @@ class Facts:
     replicas: int | None = None
     token_ids: tuple[int, ...] = ()
     """What --train-tokens, --grow-vocab and an adapter's own rows came to, ascending."""
+    shares_prompts: bool = False
+    """Whether training computes a prompt once for all its answers."""
+    teacher: Hashable = None
+    """Its `ModelSpec`, with the student's vocabulary."""
+    shared_vocab: int = 0
+    """The first tokens, which mean the same to both."""
 
 
 @dataclass(frozen=True)

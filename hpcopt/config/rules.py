@@ -25,6 +25,16 @@ _CONFLICTS: list[tuple[Callable[[Settings], object], str, str]] = [
         "--zero-stage takes 1 or 3, or 0 for none.",
         "Use 1 to split the optimizer's state, or 3 to split gradients and weights too.",
     ),
+    (
+        lambda s: s.objective == "grpo" and s.num_generations < 2,
+        "--num-generations is 1, and GRPO compares the answers to a prompt.",
+        "Give 2 or more.",
+    ),
+    (
+        lambda s: s.on_policy and s.data_weights,
+        "--data-weights cannot mix the prompts of --on-policy.",
+        "Drop it.",
+    ),
     (lambda s: s.optimizer_bits not in (8, 32), "--optimizer-bits takes 32 or 8.", "Use 8 to save memory."),
     (
         lambda s: s.zero and s.strategy != "sync" and s.sync_group == "1" and s.cp == 1 and not s.pool,
@@ -101,8 +111,7 @@ _NOT_WITH_SAMPLING: dict[str, tuple[Callable[[Settings], object], str]] = {
     "ep": (lambda s: s.ep > 1, "each replica decodes at its own pace"),
     "zero_stage": (lambda s: s.zero_stage == 3, "stage 3 would gather all weights for each token"),
     "pool": (lambda s: s.pool, "a pool's jobs do not sample"),
-    "branch": (lambda s: s.branch, "export the checkpoint, and give that to --model"),
-    "z_loss": (lambda s: s.z_loss, "it belongs to the cross-entropy of given targets"),
+    "branch": (lambda s: s.branch and s.samples, "export the checkpoint, and give that to --model"),
 }
 
 
@@ -135,11 +144,16 @@ def check_settings(settings: Settings) -> None:
     for applies, cause, remedy in _CONFLICTS:
         if applies(settings):
             raise InputError(cause, remedy)
-    for name, (conflicts, reason) in _NOT_WITH_SAMPLING.items() if settings.samples else ():
+    for name, (conflicts, reason) in _NOT_WITH_SAMPLING.items() if settings.decodes else ():
         if conflicts(settings):
-            raise InputError(
-                f"This {flag(name)} does not go with --objective {settings.objective}: {reason}.", "Drop it."
+            cause = (
+                "--on-policy"
+                if settings.on_policy
+                else "--objective grpo"
+                if settings.samples
+                else "--reward"
             )
+            raise InputError(f"This {flag(name)} does not go with {cause}: {reason}.", "Drop it.")
 
 
 def _check_bounds(name: str, value: float, bounds: str) -> None:

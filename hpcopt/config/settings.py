@@ -47,6 +47,17 @@ class Settings(
     def replicas(self) -> int:
         return known(self.facts.replicas)
 
+    @property
+    def computed_tokens(self) -> int:
+        """The most of `sequence_tokens` that pass through the layers."""
+        if not self.facts.shares_prompts:
+            return self.sequence_tokens
+        return self.seq_len + (self.num_generations - 1) * min(self.max_new_tokens, self.seq_len)
+
+    @property
+    def decodes(self) -> bool:
+        return self.samples or bool(self.reward)
+
     def values(self, names: Collection[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS if name in names}
 

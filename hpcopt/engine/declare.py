@@ -7,7 +7,7 @@ from hpcopt.backend.scratch import declare_scratch
 from hpcopt.backend.workload import Workload
 from hpcopt.comm.mpi_transport import STAGING_SLOTS
 from hpcopt.engine.gathered import declare_windows
-from hpcopt.layout.buffers import BF16, BYTE, FP32, FP64, INT16, Buffer, round_up
+from hpcopt.layout.buffers import BF16, BYTE, FP32, FP64, INT16, LEARNING, TEACHING, Buffer, round_up
 from hpcopt.layout.job import Job, RankSpec
 from hpcopt.layout.matrices import matrix_dtype, own_batches, parcel_elements
 from hpcopt.layout.moments import MOMENT_BLOCK, moment_bytes
@@ -16,7 +16,7 @@ from hpcopt.layout.state import MODEL, StateSpec
 from hpcopt.layout.stripes import declare_saving
 from hpcopt.layout.tensors import ROLES, Tuning
 from hpcopt.model.buffers import attended_by, carried_width, declare_model, passed_values, stack_needs
-from hpcopt.model.decode import with_sampling
+from hpcopt.model.decode import declare_sampling
 from hpcopt.model.layers.head import logit_rows
 from hpcopt.model.micro_batch import declare_batches
 from hpcopt.model.moe.rounds import round_rows
@@ -24,6 +24,9 @@ from hpcopt.model.objectives.choice import objective_of
 from hpcopt.optim.choice import optimizer_of
 from hpcopt.optim.matrices import declare_matrices
 from hpcopt.strategy.choice import strategy_of
+
+TEACHER = "teacher."
+"""Before the names of its buffers."""
 
 
 def state_specs(job: Job) -> list[StateSpec]:
@@ -121,10 +124,11 @@ def _declare_communication(part: RankSpec, backward: bool) -> list[Buffer]:
     activations = stream if settings.sequence_parallel else min(stream, chunk_elements())
     activations = max(activations, min(job.micro_tokens * carried_width(part), chunk_elements()))
     bucket = min(chunk_elements(), max(map(part.table.size, ROLES))) if job.zero3 else part.chunk
+    sends_state = backward or job.zero3
     largest = {
         "tp": max(activations, copies, 2 * grid.tp * logit_rows(part)) * (grid.tp > 1),
-        "dp": bucket * (job.exchange_size > 1 and backward),
-        "group": bucket * (job.group_ranks > 1 and backward),
+        "dp": bucket * (job.exchange_size > 1 and sends_state),
+        "group": bucket * (job.group_ranks > 1 and sends_state),
         "ends": part.chunk * bool(tied),
         "kv": min(chunk_elements(), max((span.size for span in part.copies["kv"]), default=0)) * backward,
         "cp": job.micro_tokens * attended_by(part).width * (grid.cp > 1),
@@ -132,7 +136,7 @@ def _declare_communication(part: RankSpec, backward: bool) -> list[Buffer]:
         "ep": max(round_rows(part) * job.spec.hidden, grid.ep * (mixture.experts + 1))
         if mixture and grid.ep > 1
         else 0,
-        "experts": bucket * (1 < grid.ep < job.grad_sync_size and backward),
+        "experts": bucket * (1 < grid.ep < job.grad_sync_size and sends_state),
         "matrices": parcel_elements(own_batches(part)) if backward and shares_matrices(job) else 0,
     }
     scatters = settings.zero and settings.device != "cpu"  # Only a CUDA-aware MPI needs room for that.
@@ -235,6 +239,24 @@ def _declare(part: RankSpec, state: list[StateSpec], passes: list[Buffer], backw
     ]
 
 
+def _lending(buffer: Buffer) -> Buffer:
+    phases = {"record.": LEARNING, f"{TEACHER}record.": TEACHING}
+    phase = next((phase for start, phase in phases.items() if buffer.name.startswith(start)), None)
+    return replace(buffer, phase=buffer.phase or phase)
+
+
+def _declare_teacher(part: RankSpec, students: list[Buffer]) -> list[Buffer]:
+    """Its last hidden states last until the student's head, whose chunks of logits it follows."""
+    chunks = {buffer.name: buffer for buffer in students if buffer.name in ("head.logits", "head.stats")}
+    buffers = []
+    for buffer in declare_forward(part, declare_model(part, backward=False)):
+        phase = TEACHER + buffer.phase if buffer.phase and buffer.name != "head.picked" else None
+        if not (buffer.name in ("frozen", "nf4") and buffer.place == "device"):  # The student's serve.
+            own = chunks.get(buffer.name, replace(buffer, phase=phase))
+            buffers.append(replace(own, name=TEACHER + own.name))
+    return buffers
+
+
 def declare(part: RankSpec) -> list[Buffer]:
     """For training."""
     job, settings = part.job, part.job.settings
@@ -243,7 +265,12 @@ def declare(part: RankSpec) -> list[Buffer]:
     specs = state_specs(job)
     saving = declare_saving(job, specs)
     passes = declare_model(part) + objective_of(settings).buffers(part)
-    passes = with_sampling(part, passes) if settings.samples else passes
+    if settings.decodes:
+        passes += declare_sampling(part, passes)
+    if teacher := part.teacher:
+        passes += _declare_teacher(teacher, passes)
+    if (settings.decodes or teacher) and job.grid.pp == 1:  # Then no record outlives its micro-batch.
+        passes = [_lending(buffer) for buffer in passes]
     return _declare(part, specs, passes + _declare_update(part) + exchange + saving, backward=True)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property, partial
 
+import numpy as np
+
 from hpcopt.backend.base import Backend, Pending
 from hpcopt.backend.flat import walk
 from hpcopt.backend.graphs import Graphs
@@ -15,12 +17,16 @@ from hpcopt.engine.copies import Copies
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.pace import Pace
 from hpcopt.engine.runner import Outcome, Reader, Runner
+from hpcopt.engine.state import Values
+from hpcopt.engine.teacher import Teacher
+from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import FP32
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.matrices import rounds_of
-from hpcopt.layout.spans import Span, intersect, overlaps
+from hpcopt.layout.spans import Span, intersect, overlaps, share
 from hpcopt.layout.tensors import FusedParam, ParamGroup
 from hpcopt.model.between_graphs import between_graphs
+from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.moe.balance import Balance
 from hpcopt.model.objectives.choice import objective_of
 from hpcopt.model.stage import fits_graphs
@@ -34,8 +40,12 @@ from hpcopt.strategy.member import Member
 
 
 class Engine(Runner):
-    def __init__(self, part: RankSpec, ranks: Ranks, backend: Backend, memory: Memory) -> None:
+    def __init__(
+        self, part: RankSpec, ranks: Ranks, backend: Backend, memory: Memory, teacher: Teacher | None = None
+    ) -> None:
         super().__init__(part, ranks, backend, memory, objective_of(part.job.settings))
+        self.teacher = teacher
+        self.objective.teacher_logits = teacher.logits if teacher else None
         settings, table, ops, arrays = part.job.settings, part.table, backend.ops, memory.arrays
         kind, links, trained = strategy_of(settings), self.transports, self.state.trained
         copies = partial(Copies, part, ops, links, arrays)
@@ -101,6 +111,18 @@ class Engine(Runner):
             partial(gather_shares, gradients, buckets, lockstep), self._over_gradients,
         )  # fmt: skip
 
+    def _load(
+        self, sequences: list[TokenSequence], first: int, dropout_step: int | None, tokens: int, slot: int
+    ) -> MicroBatch:
+        if self.teacher:
+            self.teacher.read(sequences, first, tokens)
+        return super()._load(sequences, first, dropout_step, tokens, slot)
+
+    def settle(self) -> None:
+        super().settle()
+        if self.teacher:
+            self.teacher.settle()
+
     def _between_layers(self) -> None:
         self._pace.hold_back()
         self.strategy.between_layers()
@@ -124,7 +146,7 @@ class Engine(Runner):
         # A sum over all stages would stall 1F1B for good. With one stage, the first forward counts as it is.
         pipelined = self.part.job.grid.pp > 1
         self._pipeline.evaluate(self._batches(read, groups if pipelined else groups[1:], step), None)
-        self._settle()
+        self.settle()
         ahead, cut_short, self._targets = self._targets, self._interrupted, 0
 
         def weigh() -> None:
@@ -160,8 +182,10 @@ class Engine(Runner):
 
         `sequences` is this replica's range of the global batch, which `read` indexes.
         """
-        self._over_gradients("clear", self._clear_gradients)
         groups = self._groups(sequences)
+        if not self._find_baseline(read, groups, self.strategy.lockstep):
+            return Outcome(0.0, 0, 0, interrupted=True)
+        self._over_gradients("clear", self._clear_gradients)
         read = cache(read) if self.part.job.has_router_losses else read  # Then sequences pass twice.
         with self._pace.slowed(), self._routed_ahead(read, groups, step) as before_backward:
             self._pipeline.train(
@@ -172,7 +196,7 @@ class Engine(Runner):
                 self._start_sums if self.gradient_sum.starts_early else None,
                 before_backward,
             )
-        self._settle()
+        self.settle()
         self.gradient_sum.finish(self._sum_copies)
         self._over_gradients("norm", self._sum_squares)
         outcome, squares = self._read_figures(self.strategy.lockstep)
@@ -243,11 +267,37 @@ class Engine(Runner):
         yield
         member.copy(state.gradients, weights, member.computed_with)
 
+    def _find_baseline(self, read: Reader, groups: list[Span], whole_job: bool) -> bool:
+        """False if it was interrupted."""
+        if self.objective.baseline_view is None:
+            return True
+        view = self.objective.views[self.objective.baseline_view]
+        outcome = self._forward(lambda index: view(read(index)), groups, whole_job)
+        self.objective.baseline = outcome.loss
+        return not outcome.interrupted
+
     def evaluate(self, read: Reader, count: int, centre: bool = True) -> Outcome:
         """The loss of the model that would be exported, or of the replicas' own."""
         with self.computing_with_centre() if centre else nullcontext():
+            if not self._find_baseline(read, self._own_groups(count), whole_job=True):
+                return Outcome(0.0, 0, 0, interrupted=True)
             return super().evaluate(read, count)
+
+    def score(self, read: Reader, count: int) -> Values:
+        """Collective. Each sequence's `reference`, under the model that would be exported."""
+        views, width, found = self.objective.views, self.objective.reference_width, []
+        mine = share(count, self.part.job.grid.dp, self.part.position.replica)
+        for view in views:
+            with self.computing_with_centre():
+                super().evaluate(lambda index: view(read(index)), count)  # noqa: B023
+            self.raise_read_error()
+            found.append(np.zeros((count, width // len(views))))
+            if self._reports_metrics and self._counts_sequences and self.objective.scores:
+                found[-1][mine.slice] = np.concatenate(self.objective.scores)
+        return self.ranks.world.sum(np.hstack(found)).astype(np.float32)
 
     def close(self) -> None:
         self.strategy.close()
+        if self.teacher:
+            self.teacher.close()
         super().close()

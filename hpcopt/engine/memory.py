@@ -1,6 +1,9 @@
 """Allocates the declared buffers: one block for each place, cut into views."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import TypeVar
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
@@ -8,6 +11,8 @@ from hpcopt.engine.scratch_file import ScratchFile
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import Buffer, Place, arrange, format_bytes
 from hpcopt.layout.job import Job
+
+T = TypeVar("T")
 
 
 def ways_to_save_memory(job: Job) -> str:
@@ -59,6 +64,20 @@ class Memory:
                 f"{'' if free is None else f', and {format_bytes(free)} is free'}. "
                 f"Try {ways_to_save_memory(job) if place == 'device' else '--offload-dir or fewer ranks a node'}."
             ) from None
+
+    def under(self, prefix: str, shared: Collection[str]) -> "Memory":
+        """The buffers whose names start so, without that start; and the `shared` ones, unless it has its own."""
+
+        def renamed(values: Mapping[str, T]) -> dict[str, T]:
+            own = {
+                name.removeprefix(prefix): each for name, each in values.items() if name.startswith(prefix)
+            }
+            return {name: values[name] for name in shared if name in values} | own
+
+        view = copy(self)
+        view.buffers, view.arrays = renamed(self.buffers), renamed(self.arrays)
+        view.arrangement = replace(self.arrangement, offsets=renamed(self.arrangement.offsets))
+        return view
 
     def close(self) -> None:
         if self.file:

@@ -18,7 +18,7 @@ from hpcopt.engine.interrupt import Interrupt
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.offload import flat_of
 from hpcopt.engine.pipeline import Pipeline
-from hpcopt.engine.state import State, Values
+from hpcopt.engine.state import State
 from hpcopt.engine.transports import connect
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.hdf5.checksum import MODULUS
@@ -143,7 +143,7 @@ class Runner:
         count = self._in_step.max([len(groups)])[0]
         return groups + [Span(0, 0)] * (count - len(groups))
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
         for flat in self._windowed.values():
             flat.settle()
 
@@ -184,7 +184,7 @@ class Runner:
             batch = replace(batch, most_tokens=self.ranks.ep.max([batch.size])[0])
         self._targets += self.objective.count(batch)
         if self._counts_sequences:
-            self._tokens += sum(len(sequence.tokens) for sequence in sequences)
+            self._tokens += sum(sequence.computed for sequence in sequences)
         return batch
 
     def _wait_for(self, copy: Pending) -> None:
@@ -215,22 +215,17 @@ class Runner:
         """Of the ranks that split a sequence, one gives the figures of the whole."""
         return self.part.position.context == 0
 
+    def _own_groups(self, count: int) -> list[Span]:
+        return self._groups(share(count, self.part.job.grid.dp, self.part.position.replica))
+
+    def _forward(self, read: Reader, groups: list[Span], whole_job: bool) -> Outcome:
+        self._pipeline.evaluate(self._batches(read, groups, None), self._figures[:1])
+        self.settle()
+        return self._read_figures(whole_job)[0]
+
     def evaluate(self, read: Reader, count: int) -> Outcome:
         """Collective. The replicas share the sequences."""
-        mine = share(count, self.part.job.grid.dp, self.part.position.replica)
-        self._pipeline.evaluate(self._batches(read, self._groups(mine), None), self._figures[:1])
-        self._settle()
-        return self._read_figures(whole_job=True)[0]
-
-    def score(self, read: Reader, count: int, width: int) -> Values:
-        """Collective. The objective's [count, width] scores, under the model that would be exported."""
-        self.evaluate(read, count)
-        self.raise_read_error()
-        found = np.zeros((count, width))
-        if self._reports_metrics and self._counts_sequences and self.objective.scores:
-            mine = share(count, self.part.job.grid.dp, self.part.position.replica)
-            found[mine.slice] = np.concatenate(self.objective.scores)
-        return self.ranks.world.sum(found).astype(np.float32)
+        return self._forward(read, self._own_groups(count), whole_job=True)
 
     def fingerprint(self, own: int) -> str:
         """Collective. Of the frozen weights, from what `State.load_frozen` returned."""

@@ -1,6 +1,7 @@
 """Turns settings into a job: for a model, a number of ranks, and at last an amount of data."""
 
 from functools import lru_cache
+from typing import cast
 
 from hpcopt.config.groups.model import ALL_LINEAR, FUSED_TARGETS, LORA_TARGETS
 from hpcopt.config.groups.steps import BUILT_IN_STEPS
@@ -20,11 +21,15 @@ from hpcopt.strategy.choice import strategy_of, with_strategy_defaults
 def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | None = None) -> Job:
     """`settings.device` must be decided. Every node has a multiple of `node_ranks`, by default all ranks."""
     attention = tuple(name for name in spec.targets if name not in LORA_TARGETS[4:])
+    models = spec, cast(ModelSpec, settings.facts.teacher or spec)
     settings = settings.knowing(
         max_positions=spec.max_positions,
         hidden=spec.hidden,
         has_experts=spec.mixture is not None,
         attention_targets=attention,
+        shares_prompts=settings.samples
+        and settings.num_generations > 1
+        and all(map(_can_share_prompts, models)),
     )
     check_settings(settings)
     grid = Grid.over(ranks, settings.tp, settings.pp, settings.cp, settings.ep)
@@ -36,7 +41,28 @@ def make_job(spec: ModelSpec, settings: Settings, ranks: int, node_ranks: int | 
     _check_against(settings, spec, grid)
     _check_stages_train(Tuning.of(settings), spec, grid.pp)
     check_ep(job := Job(spec, settings, grid))
+    if settings.teacher and job.teacher:
+        _check_teacher(job.teacher)
     return job
+
+
+def _can_share_prompts(spec: ModelSpec) -> bool:
+    """A recurrent state is not copied, and LongRoPE turns a prompt by the length of its answer."""
+    return not (spec.recurrent_heads or spec.short_positions)
+
+
+def _check_teacher(job: Job) -> None:
+    settings, spec, grid = job.settings, job.spec, job.grid
+    try:
+        check_grid(spec, grid, settings.tp_uneven)
+        check_ep(job)
+        _check_length(settings, spec)
+        if share(spec.vocab, grid.tp, grid.tp - 1).start >= settings.facts.shared_vocab:
+            raise InputError(
+                f"Under --tp {grid.tp}, a rank would hold none of its tokens.", "Use a smaller one."
+            )
+    except InputError as error:
+        raise InputError(f"The teacher {settings.teacher} must take this run's layout. {error}") from None
 
 
 def _on_a_node(settings: Settings, grid: Grid, node_ranks: int) -> int:
@@ -68,12 +94,16 @@ def _check_stages_train(tuning: Tuning, spec: ModelSpec, pp: int) -> None:
             )
 
 
-def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:
+def _check_length(settings: Settings, spec: ModelSpec) -> None:
     if settings.seq_len > spec.max_positions:
         raise InputError(
             f"--seq-len {settings.seq_len} is past the model's max_position_embeddings. "
             f"Use at most {spec.max_positions}, or raise that limit in its config.json."
         )
+
+
+def _check_against(settings: Settings, spec: ModelSpec, grid: Grid) -> None:
+    _check_length(settings, spec)
     if settings.lora_targets != ALL_LINEAR and (
         absent := [name for name in settings.adapted if name not in spec.targets]
     ):

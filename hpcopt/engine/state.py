@@ -152,6 +152,9 @@ class State:
         part = self._part
         return part.share_of(role) if part.job.zero3 else [Span(0, part.table.size(role))]
 
+    def load_for_forward(self, source: Source, readers: Readers) -> None:
+        self.load(self.flats["trained"], source, readers, self._kept("trained"), constants=True)
+
     def load_weights(self, source: Source, readers: Readers) -> None:
         part, master, low = self._part, self.trained.master, self.trained.low
         if not part.job.settings.zero:

@@ -20,6 +20,8 @@ class Answer:
     """With the seed, it decides the draws."""
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
+    log_p: list[float] = field(default_factory=list)
+    """Of each token, and of the stop token."""
     stop: int | None = None
     """The stop token that ended it, if one did."""
 
@@ -88,7 +90,8 @@ class Batch:
         feeds = [(answer.slot, answer.unread) for answer in self.running]
         tokens = self._generator.next_tokens(feeds, self._sampling, [each.random for each in self.running])
         answers, self.running = self.running, []
-        for answer, token in zip(answers, tokens, strict=True):
+        for answer, (token, log_p) in zip(answers, tokens, strict=True):
+            answer.log_p.append(log_p)
             if token in self._stops:
                 answer.stop = token
             else:

@@ -14,7 +14,7 @@ from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.engine.runner import Runner
 from hpcopt.errors import InputError
 from hpcopt.inference.loaded import Warn, load_runner
-from hpcopt.inference.picking import Picker
+from hpcopt.inference.picking import Pick, Picker
 from hpcopt.inference.sampling import Sampling
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import Buffer
@@ -118,7 +118,7 @@ class Generator:
 
     def next_tokens(
         self, feeds: Sequence[Feed], sampling: Sampling, randoms: Sequence[np.random.Generator]
-    ) -> list[int]:
+    ) -> list[Pick]:
         return self._picker.pick(self._decoder.feed(feeds), sampling, randoms)
 
 

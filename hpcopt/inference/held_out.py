@@ -47,6 +47,7 @@ def data_settings(model: TrainedModel, asked: Settings) -> Settings:
     # The checkpoint holds the template itself, and its file may be gone.
     names = set(DATA_SETTINGS) - {"chat_template"}
     names -= _FILES | {"objective", "data_weights", "encoding"} if asked.given & _FILES else set()
+    names |= {"on_policy"} if "objective" in names and "objective" not in asked.given else set()
     names -= _COLUMNS if asked.given & _COLUMNS else set()
     return asked.layered(Origin.CHECKPOINT, model.settings.values(names))
 
@@ -120,7 +121,7 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
             settings = data_settings(model, asked)
             if settings.samples:
                 raise InputError(
-                    f"--objective {settings.objective} has no targets to score.",
+                    f"{'--on-policy' if settings.on_policy else '--objective grpo'} has no targets to score.",
                     "Use `hpcopt generate --data --reward`, or name files with answers in --eval-data.",
                 )
             check_settings(settings)
@@ -133,6 +134,11 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
                 settings = without_cuts(settings.knowing(max_positions=model.spec.max_positions), files)
             held_out = _open(model, settings, files, stack)
         if isinstance(pairs := held_out.sequences, Pairs):
-            lines = [*held_out.lines, "  of each pair, the chosen answer is scored"]
+            lines = [
+                *held_out.lines,
+                "  the good answers are scored"
+                if settings.is_marked
+                else "  of each pair, the chosen answer is scored",
+            ]
             held_out = HeldOut(ChosenAnswers(pairs), held_out.seq_len, lines)
         yield held_out

@@ -72,7 +72,7 @@ def _allocate(job: Job, buffers: Sequence[Buffer], backend: Backend) -> Memory:
 def _fill(runner: Runner, model: TrainedModel) -> None:
     state, ranks = runner.state, runner.ranks
     readers = Readers(ranks.world, ranks.world)
-    state.load(state.flats["trained"], model.trained, readers, constants=True)
+    state.load_for_forward(model.trained, readers)
     frozen = state.load_frozen(model.base, readers) if model.has_adapters else 0
     fingerprint = runner.fingerprint(frozen)
     with ranks.world.agreed():

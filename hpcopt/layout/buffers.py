@@ -27,8 +27,8 @@ Place = Literal["device", "host", "file", "mpi"]
 Category = Literal["weights", "gradients", "optimizer", "strategy", "activations", "scratch", "communication"]
 
 ALIGNMENT = 256
-LEARNING, SAMPLING = "learning", "sampling"
-"""These two phases share memory only with each other, since the others occur within both."""
+LEARNING, SAMPLING, TEACHING = _PASSES = "learning", "sampling", "teaching"
+"""These phases share memory only with each other, since the others occur within them."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,16 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def _tier(buffer: Buffer) -> int:
-    return 0 if buffer.phase is None else 1 if buffer.phase in (LEARNING, SAMPLING) else 2
+def tier_of(buffer: Buffer) -> int:
+    """Only phases of one tier share memory."""
+    return 0 if buffer.phase is None else 1 if buffer.phase in _PASSES else 2
 
 
 def arrange(buffers: Iterable[Buffer]) -> Arrangement:
     offsets: dict[str, int] = {}
     ends: dict[tuple[Place, str | None], int] = {}
     totals: dict[Place, int] = {}
-    for _, tier in groupby(sorted(buffers, key=_tier), _tier):
+    for _, tier in groupby(sorted(buffers, key=tier_of), tier_of):
         floors = dict(totals)
         for buffer in tier:
             assert buffer.name not in offsets, f"{buffer.name} is declared twice"

@@ -1,8 +1,9 @@
 """A run as pure data, and one rank's part of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
+from typing import cast
 
 from hpcopt.config.settings import Settings
 from hpcopt.integers import ceil_div
@@ -108,8 +109,8 @@ class Job:
 
     @property
     def micro_tokens(self) -> int:
-        """Those of them that one rank holds."""
-        return ceil_div(self.batch_tokens, self.grid.cp)
+        """The rows that one rank holds of them."""
+        return ceil_div(self.settings.micro_batch_size * self.settings.computed_tokens, self.grid.cp)
 
     @property
     def micro_batches(self) -> int:
@@ -120,6 +121,17 @@ class Job:
     @cached_property
     def whole_table(self) -> TensorTable:
         return tensor_table(self.spec, Tuning.of(self.settings))
+
+    @cached_property
+    def teacher(self) -> "Job | None":
+        """A model that runs forward beside this one: --teacher, or for --kl-beta this one as it began."""
+        settings = self.settings
+        if settings.kl_beta:
+            return replace(self, settings=settings.restating(kl_beta=0.0))
+        if (spec := settings.facts.teacher) is None:
+            return None
+        whole = settings.knowing(teacher=None, token_ids=()).restating(method="full")
+        return Job(cast(ModelSpec, spec), whole, self.grid)
 
     def parts(self) -> list["RankSpec"]:
         """Those of the first replica. All holders of a shard declare the same buffers."""
@@ -146,6 +158,10 @@ class RankSpec:
         job, at = self.job, self.position
         place = job.grid.tp, job.grid.pp, at.stage, at.shard, job.grid.ep, at.replica % job.grid.ep
         return tensor_table(job.spec, Tuning.of(job.settings), *place)
+
+    @property
+    def teacher(self) -> "RankSpec | None":
+        return RankSpec(self.job.teacher, self.position) if self.job.teacher else None
 
     @property
     def slots(self) -> int:

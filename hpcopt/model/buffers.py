@@ -20,6 +20,7 @@ from hpcopt.model.layers.embedding import Embedding
 from hpcopt.model.layers.head import Head, logit_rows
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.rope import Rope, first_rope_row
+from hpcopt.model.layers.shared_prompts import declare_copies
 from hpcopt.model.layers.sublayer import Sublayer
 from hpcopt.model.layers.table import declare_band_sums
 from hpcopt.model.moe.dispatch import declare_dispatch
@@ -166,6 +167,7 @@ def declare_stack(part: RankSpec, backward: bool, positions: int) -> list[Buffer
     own = (buffer for each in needs.sublayers for buffer in each.buffers(part.shard, dtype, tokens, backward))
     buffers += {buffer.name: buffer for buffer in sorted(own, key=lambda buffer: buffer.nbytes)}.values()
     buffers += declare_exchange(heads_of(part), job.grid.cp, tokens) + declare_dispatch(part)
+    buffers += declare_copies(job, heads_of(part), backward)
     buffers += declare_carried(part, carried_width(part), backward)
     buffers += cast(Embedding, job.spec.embedding).buffers(part) if part.table.embedding else []
     sizes = Counter({name: tokens * width for name, width in needs.scratch.items()})

@@ -13,7 +13,7 @@ from hpcopt.backend.ops import Array, AttentionArgs, CacheRows, Examples
 from hpcopt.comm.transport import Transport
 from hpcopt.integers import ceil_div
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
-from hpcopt.layout.buffers import FP32, FP64, INT32, LEARNING, SAMPLING, Buffer, DType, round_up
+from hpcopt.layout.buffers import FP32, FP64, INT32, SAMPLING, Buffer, DType, round_up
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span
 from hpcopt.model.buffers import declare_stack
@@ -27,6 +27,7 @@ from hpcopt.model.weights import Weights, carve
 
 CACHE_BYTES = {"cpu": 1 << 30, "cuda": 1 << 32}
 _SAMPLED_AT_ONCE = {"cpu": 128, "cuda": 512}
+_HELD_OUT_AT_ONCE = 32
 
 
 @dataclass(eq=False)
@@ -85,16 +86,14 @@ def capped_rows(part: RankSpec, sequences: int, positions: int) -> int:
     return max(positions, min(sequences * positions, CACHE_BYTES[job.settings.device] // row_bytes))
 
 
-def with_sampling(part: RankSpec, training: list[Buffer]) -> list[Buffer]:
-    """A trainer's decoder borrows the memory of the records for backward, and uses the rest as it is."""
+def declare_sampling(part: RankSpec, training: list[Buffer]) -> list[Buffer]:
+    """A trainer's decoder has records and a cache of its own, and uses the rest as it is."""
     settings, names = part.job.settings, {buffer.name for buffer in training}
     answers = ceil_div(settings.global_batch_size, part.job.grid.dp) * settings.num_generations
+    answers = answers if settings.samples else _HELD_OUT_AT_ONCE
     sequences = min(answers, _SAMPLED_AT_ONCE[settings.device], part.job.micro_tokens // 2)
     rows = capped_rows(part, sequences, settings.seq_len)
     return [
-        replace(each, phase=LEARNING) if each.name.startswith("record.") and not each.phase else each
-        for each in training
-    ] + [
         replace(each, name=f"{SAMPLING}.{each.name}", phase=SAMPLING)
         for each in declare_decoding(part, sequences, settings.seq_len, rows)
         if each.name.startswith("record.") or each.name not in names

@@ -14,6 +14,7 @@ from hpcopt.layout.buffers import INT32, Buffer, round_up
 from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spans import Span, share
 from hpcopt.model.layers.rope import first_rope_row
+from hpcopt.model.layers.shared_prompts import SharingExamples, rows_of
 
 _FIELDS = (
     "tokens",
@@ -25,6 +26,7 @@ _FIELDS = (
     "targets",
     "edges",
 )
+_SHARING = ("rows", "firsts")
 _PADDING = {"tokens": -1, "positions": 0, "rope_rows": 0, "numbers": 0, "targets": NO_TARGET}
 
 
@@ -77,7 +79,7 @@ class MicroBatch:
     def is_uniform(self) -> bool:
         """Whether its examples are equally long, as the pieces of long texts are."""
         lengths = np.diff(self.examples.edges)
-        return bool((lengths == lengths[0]).all())
+        return bool((lengths == lengths[0]).all()) and not isinstance(self.examples, SharingExamples)
 
     @property
     def shape(self) -> tuple[int, int, bytes | None]:
@@ -93,7 +95,9 @@ class MicroBatch:
 
 
 def declare_batches(part: RankSpec) -> list[Buffer]:
-    shape = len(_FIELDS), round_up(part.job.grid.cp * part.job.micro_tokens + 1, 4)
+    job = part.job
+    fields = _FIELDS + _SHARING if job.settings.facts.shares_prompts else _FIELDS
+    shape = len(fields), round_up(round_up(job.batch_tokens, job.grid.cp) + 1, 4)
     buffers = [Buffer("batch", (part.slots, *shape), INT32, "scratch")]
     if part.job.settings.device != "cpu":
         # One slot more, so that the host fills in the next batch while this one computes.
@@ -114,15 +118,17 @@ class BatchLoader:
     ) -> MicroBatch:
         """`first` is the first sequence's place in the global batch. It replaces the batch in that `slot`."""
         fields, first_token, first_target = self._own_fields(self._fields(sequences, first))
+        names = _FIELDS + _SHARING if "rows" in fields else _FIELDS
         staged = self._host is not self._device
         turn, self._next = self._next if staged else slot, (self._next + 1) % len(self._host)
         self._uploads[turn].wait()
-        for row, name in zip(self._host[turn], _FIELDS, strict=True):
+        for row, name in zip(self._host[turn][: len(names)], names, strict=True):
             row[: len(fields[name])] = fields[name]
         if staged:
             self._uploads[turn] = self._backend.upload(self._host[turn], self._device[slot])
-        arrays = {name: self._device[slot, i, : len(fields[name])] for i, name in enumerate(_FIELDS)}
-        examples = Examples(fields["edges"], arrays.pop("edges"), arrays.pop("positions"))
+        arrays = {name: self._device[slot, i, : len(fields[name])] for i, name in enumerate(names)}
+        places = [arrays.pop(name) for name in ("edges", "positions", *names[len(_FIELDS) :])]
+        examples = (SharingExamples if "rows" in fields else Examples)(fields["edges"], *places)
         own_rows = self._part.rows(len(fields["tokens"]))
         return MicroBatch(
             **arrays,
@@ -148,7 +154,7 @@ class BatchLoader:
         ]
         lengths = np.diff(edges)
         positions = np.arange(len(tokens)) - edges[:-1].repeat(lengths)
-        return {
+        fields = {
             "tokens": tokens,
             "positions": positions,
             "rope_rows": positions + first_rope_row(job.spec, lengths).repeat(lengths),
@@ -156,6 +162,11 @@ class BatchLoader:
             "targets": targets,
             "edges": edges,
         }
+        if all(sequence.computed == len(sequence.tokens) for sequence in sequences):
+            return fields
+        firsts = np.unique(rows := rows_of(sequences), return_index=True)[1]
+        by_row = {name: fields[name][firsts] for name in ("tokens", "rope_rows", "numbers", "targets")}
+        return fields | by_row | {"rows": rows, "firsts": firsts}
 
     def _own_fields(self, fields: dict[str, Array]) -> tuple[dict[str, Array], int, int]:
         """Also returns how many tokens and targets lie before them."""

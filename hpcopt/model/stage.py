@@ -22,10 +22,11 @@ from hpcopt.model.context import Cache, Context, Saved
 from hpcopt.model.layers.attender import Attender
 from hpcopt.model.layers.context_parallel import ContextParallel
 from hpcopt.model.layers.embedding import Embedding
-from hpcopt.model.layers.head import Head
+from hpcopt.model.layers.head import Head, Logits
 from hpcopt.model.layers.layer import Layer
 from hpcopt.model.layers.linear import Linear
 from hpcopt.model.layers.rope import upload_rope_tables
+from hpcopt.model.layers.shared_prompts import SharedPrompts
 from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.moe.dispatch import Dispatch
 from hpcopt.model.needs import SavedSpec
@@ -92,9 +93,9 @@ class Stage:
         tables = upload_rope_tables(spec, needs.ropes, backend, arrays["model.rope"]) if needs.ropes else {}
         linear = Linear(ops, settings, arrays)
         cp = cp and between_graphs(cp, self._graphs)
-        attender = (
-            ContextParallel(heads_of(part), backend, cp, arrays) if cp and cp.size > 1 else Attender(ops)
-        )
+        attender = SharedPrompts(ops, arrays) if settings.facts.shares_prompts else Attender(ops)
+        if cp and cp.size > 1:
+            attender = ContextParallel(heads_of(part), backend, cp, arrays)
         tile = tile_rows(part) if settings.offload_activations else None
         self.dispatch = Dispatch(part, backend, arrays, ep) if spec.mixture else None
         self.carried = Carried(needs.carried, arrays)
@@ -231,6 +232,13 @@ class Stage:
         last_layer = self._table.layers[self._segments[-1].stop - 1]
         with self._weights.open(self._table.head, last_layer, backward=scale is not None) as unit:
             self._head.loss(self._ctx, unit, batch, output, objective.compute, loss, scale)
+
+    @contextmanager
+    def logits(self, batch: MicroBatch) -> Iterator[Logits]:
+        """Those that a `loss` without a scale has just offered its objective."""
+        assert self._table.head
+        with self._weights.open(self._table.head, None) as unit:
+            yield Logits(self._ctx, unit, self._head, self._head.picked(self._ctx, batch), batch)
 
     def last_logits(self, batch: MicroBatch, output: tuple[Array, Array], out: Array) -> None:
         """This rank's share of the logits for the token that follows."""

@@ -27,7 +27,7 @@ _REMEDY = "Name run folders, plan files or the JSON of `hpcopt bench`."
 _AXES = ("step", "tokens", "seconds")
 _FIGURES = (
     *("loss", "eval_loss", "tokens_per_s", "grad_norm", "learning_rate"),
-    *("reward", "eval_reward", "completion_tokens", "eval_completion_tokens"),
+    *("reward", "reward_std", "eval_reward", "completion_tokens", "eval_completion_tokens"),
     *("staleness_mean", "staleness_max", "spread", "centre_moved"),
 )
 MOST_MEANS = 4096

@@ -17,7 +17,6 @@ from hpcopt.report.plots import Axis, Line, curves, time_unit
 from hpcopt.store.bench_tables import Table, format_quantity
 from hpcopt.store.pool_inspection import state_of
 from hpcopt.store.run_folder import METRICS
-from hpcopt.system.console import as_shown
 
 T = TypeVar("T")
 Runs = Mapping[str, Run]
@@ -117,11 +116,15 @@ def _overview(name: str, run: Run) -> Iterator[list[str]]:
         if known := run.settings:
             described[1:] = PurePath(known.model).name, known.method, described[3], known.strategy
     speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
-    figure, named = ("reward", "reward ") if "reward" in last else ("loss", "")
+    figure, named = ("reward", "reward ") if "reward_std" in last else ("loss", "")
     ends = [f"{named}{last[key]:.4f}" if key in last else "" for key in (figure, f"eval_{figure}")]
     totals = run.ledger.last.totals if run.ledger and run.ledger.rounds else summary
     sent = format_bytes(totals["sent_bytes"]) if totals.get("sent_bytes") else ""
-    best = f"{named}{as_shown(run.best[0], bool(named))[1]:.4f} at step {run.best[1]:,}" if run.best else ""
+    best = (
+        f"{named}{0.0 - run.best[0] if named else run.best[0]:.4f} at step {run.best[1]:,}"
+        if run.best
+        else ""
+    )
     yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends, best]
 
 
@@ -151,19 +154,32 @@ def differences(runs: Runs) -> Table | None:
     return Table("Settings that differ", ["", *values], rows) if rows else None
 
 
+_OBJECTIVES = {
+    "dpo": "DPO",
+    "kto": "KTO",
+    "grpo": "GRPO",
+    "distill": "Distillation",
+    "on-policy": "On-policy distillation",
+}
+
+
 def _learning(runs: Runs, against: str, key: str, x: Axis, scale: float = 1) -> Iterator[Panel | None]:
     """A panel for each objective, since their losses mean different things."""
     by_figure: dict[tuple[str, str], list[Line]] = {}
     for index, (name, run) in enumerate(runs.items()):
-        figure = "reward" if "reward" in run.last else "loss"
-        objective = run.settings.objective if run.settings and figure == "loss" else "sft"
-        trained, held_out = (
-            [(a / scale, b) for a, b in run.points(key, y)] for y in (figure, f"eval_{figure}")
-        )
-        lines = by_figure.setdefault((figure, objective), [])
-        lines += [Line(name, colour(index), trained), Line("", colour(index), held_out, "dots")]
+        kind: str = run.settings.objective if run.settings else "sft"
+        kind = "on-policy" if run.settings and run.settings.on_policy else kind
+        shown = [] if "reward_std" in run.last else [("loss", kind)]
+        for figure, objective in shown + (
+            [("reward", "sft")] if {"reward", "eval_reward"} & run.last.keys() else []
+        ):
+            trained, held_out = (
+                [(a / scale, b) for a, b in run.points(key, y)] for y in (figure, f"eval_{figure}")
+            )
+            lines = by_figure.setdefault((figure, objective), [])
+            lines += [Line(name, colour(index), trained), Line("", colour(index), held_out, "dots")]
     for (figure, objective), lines in by_figure.items():
-        title = figure.capitalize() if objective == "sft" else f"{objective.upper()} {figure}"
+        title = figure.capitalize() if objective == "sft" else f"{_OBJECTIVES[objective]} {figure}"
         caption = f"Dots are held-out {figure}." if any(line.points for line in lines[1::2]) else ""
         yield curves(f"{title} against {against}", lines, x, Axis(figure), caption)
 

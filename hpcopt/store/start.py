@@ -260,10 +260,11 @@ def resumed_source(settings: Settings, checkpoint: Checkpoint) -> ModelSource:
     return replace(source, tokenizer_files=checkpoint.tokenizer_files()) if saved.adapter else source
 
 
-def find_start(settings: Settings, weights: bool = False) -> Start:
+def find_start(settings: Settings, weights: bool = False, commit: str | None = None) -> Start:
     """Of a new run, after `for_new_run`. Without `weights`, it fetches none and gives no sources."""
     adapter = _open_adapter(settings.adapter) if settings.adapter else None
-    commit = adapter.commit_of(settings.model) if adapter and not settings.revision else None
+    if adapter and not (commit or settings.revision):
+        commit = adapter.commit_of(settings.model)
     source = _find(settings, weights, commit)
     if settings.tokenizer:
         source = with_named_tokenizer(source, settings.tokenizer)

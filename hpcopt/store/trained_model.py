@@ -193,6 +193,10 @@ def open_model(
         yield _on_base(_from_plain_model(name, revision), base, None)
 
 
+def is_plain_model(name: str) -> bool:
+    return not (_find_checkpoint(named_by_user(user_path(name))) or peft_adapter.is_adapter(name))
+
+
 def _find_checkpoint(path: Path) -> tuple[Path, tuple[str, ...]] | None:
     """With a remark, where a run folder stands for another than its newest."""
     if path.is_file():

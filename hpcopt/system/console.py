@@ -164,18 +164,14 @@ class Display:
 
 
 def _learnt(line: Mapping[str, Any], prefix: str = "") -> str:
-    if (reward := line.get(f"{prefix}reward")) is None:
-        return f"loss {format_loss(line[f'{prefix}loss'])}{_preferences(line, prefix)}"
-    return f"reward {reward:.4f} (answers of {line[f'{prefix}completion_tokens']:,.0f} tokens)"
-
-
-def as_shown(held_out_loss: float | None, samples: bool) -> tuple[str, float | None]:
-    """Where answers are sampled, it is minus their reward."""
-    return (
-        ("reward", None if held_out_loss is None else 0.0 - held_out_loss)
-        if samples
-        else ("loss", held_out_loss)
+    reward, length = line.get(f"{prefix}reward"), line.get(f"{prefix}completion_tokens")
+    figures = (
+        []
+        if "reward_std" in line
+        else [f"loss {format_loss(line[f'{prefix}loss'])}{_preferences(line, prefix)}"]
     )
+    figures += [] if reward is None else [f"reward {reward:.4f}"]
+    return ", ".join(figures) + ("" if length is None else f" (answers of {length:,.0f} tokens)")
 
 
 def _preferences(line: Mapping[str, Any], prefix: str = "") -> str:

@@ -10,7 +10,7 @@ from typing import Literal
 from hpcopt.errors import DivergenceError, HpcoptError
 from hpcopt.store.checkpoint import Checkpoint, checkpoint_path
 from hpcopt.store.run_folder import BEST, behind_best, origin_of
-from hpcopt.system.console import as_shown, format_loss
+from hpcopt.system.console import format_loss
 from hpcopt.training.log.metrics import Totals
 from hpcopt.training.loop import Loop
 from hpcopt.training.saving.probe import COLLAPSED, NOT_FINITE
@@ -81,7 +81,9 @@ def check_not_ruined(session: Session, totals: Totals, excess: float) -> None:
     """A model that began badly, or one that only knows its training data too well, has not diverged."""
     uniform = math.log(session.job.spec.vocab)
     first, last = session.engine.ranks.world.bcast((totals.first_loss, totals.loss))
-    held_out = None if session.job.settings.samples else totals.eval_loss  # A reward can have any size.
+    held_out = (
+        None if session.job.settings.objective == "grpo" else totals.eval_loss
+    )  # A reward has any size.
     loss = 2 * uniform + excess if held_out is None else held_out
     fits_training_data = not excess and (last or 0.0) <= uniform
     if loss > 2 * max(uniform, first or 0.0) and not fits_training_data:
@@ -114,7 +116,7 @@ def _best(session: Session, loop: Loop) -> str:
     linked = behind_best(link) == path
     if best.loss == loop.totals.eval_loss:
         return f"The last step is the best; {link} names it" if linked and best.step == loop.step else ""
-    name, value = as_shown(best.loss, session.job.settings.samples)
+    name, value = ("loss", best.loss) if best.reward is None else ("reward", best.reward)
     text = f"The last step is not the best: step {best.step:,} had a held-out {name} of {format_loss(value)}"
     if keeps and path.exists():
         return f"{text}, and is in {link if linked else path}, which export, eval and generate take"

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from hpcopt.errors import DivergenceError
@@ -9,7 +10,7 @@ from hpcopt.optim.schedule import learning_rate
 from hpcopt.strategy.advice import warnings_about
 from hpcopt.strategy.base import Figures, Work
 from hpcopt.system import signals
-from hpcopt.system.console import as_shown, format_loss
+from hpcopt.system.console import format_loss
 from hpcopt.training.batches import BatchSource, CorpusBatches
 from hpcopt.training.log.by_source import BySource
 from hpcopt.training.log.metrics import (
@@ -18,13 +19,13 @@ from hpcopt.training.log.metrics import (
     Result,
     Totals,
     finite_or_none,
+    held_out_figures,
     objective_metrics,
 )
 from hpcopt.training.loggers.processes import Loggers
-from hpcopt.training.rollouts import SampledBatches
+from hpcopt.training.rollouts import Sampler
 from hpcopt.training.saving.deadline import Deadline
 from hpcopt.training.saving.saver import Reason, Saver
-from hpcopt.training.setup.prompt_data import PromptData
 from hpcopt.training.setup.session import Session
 from hpcopt.training.sync_points import Request, SyncPoints
 
@@ -48,8 +49,8 @@ class Loop:
         self.totals = Totals.from_json(resumed.state.progress) if resumed else Totals()
         self.totals_before = replace(self.totals)
         self._sources = BySource(session, self.totals)
-        data = session.corpus
-        self._sampled = SampledBatches(session, data) if isinstance(data, PromptData) else None
+        self._sampler = Sampler(session, session.task) if session.task else None
+        self._sampled = self._sampler if self._settings.samples else None
         self._batches: BatchSource = self._sampled or CorpusBatches(session, self._sources.read)
         self.saver = Saver(session, deadline)
         self.requests = Request.NONE
@@ -103,9 +104,13 @@ class Loop:
         if self.step == totals.initial_step < self._last:
             if self._settings.eval_every and self.has_held_out and totals.initial_eval_loss is None:
                 totals.initial_eval_loss = self._evaluate()
+                totals.initial_eval_reward = self._held_out_metrics.get("eval_reward")
                 if not self.evaluation_due:
-                    name, value = as_shown(totals.initial_eval_loss, self._settings.samples)
-                    self._session.display.say(f"Held-out {name} before training: {format_loss(value)}")
+                    shown = held_out_figures(
+                        self._settings, totals.initial_eval_loss, totals.initial_eval_reward
+                    )
+                    texts = (f"{name} before training: {format_loss(value)}" for name, value in shown.items())
+                    self._session.display.say(f"Held-out {'; '.join(texts)}")
             return not (self.evaluation_due and self._conclude_period())
         figures: Figures = {}
         if resumed and self.step == self._last != resumed.state.settings["max_steps"]:  # It was cut short.
@@ -247,10 +252,11 @@ class Loop:
         if self.evaluation_due:
             return {}
         evaluations = self.saver.evaluations
+        self.totals.eval_reward = reward = self._held_out_metrics.get("eval_reward")
         # Between two exchanges the centre stands still, which says nothing about the run's progress.
         lags = self.step < self._last and self._strategy.steps_past_centre(self._settings, self.step)
         if not (lags and evaluations.repeats(loss)):
-            evaluations.add(self.step, loss)
+            evaluations.add(self.step, loss, reward)
         return {"eval_loss": loss, **self._sources.losses, **self._held_out_metrics}
 
     def _evaluate(self) -> float | None:
@@ -259,10 +265,13 @@ class Loop:
         if self.requests & Request.URGENT:
             return None
         started = time.monotonic()
-        outcome = (self._sampled or self._sources).evaluate(self._session.beating)
+        watched = self._session.beating
+        of_data = partial(self._sources.evaluate, watched)
+        outcome, of_answers = self._sampler.evaluate(of_data, watched) if self._sampler else (of_data(), {})
         self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
         self._poll_requests()
         self._held_out_metrics = objective_metrics(self._engine.objective, [outcome], "eval_")
+        self._held_out_metrics |= self._world.bcast(of_answers) if self._sampler else {}
         loss: float | None = None if outcome.interrupted else finite_or_none(outcome.loss)
         return self._world.bcast(loss)  # Ranks decide by it, so they must not differ in its last bit.
 

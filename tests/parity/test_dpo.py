@@ -22,6 +22,7 @@ def against_reference(world, policy, reference, logit_rows):
         with open_session(Settings.of(**reference), world, Display(loud=False)) as session:
             stored = session.corpus.reference
             session.engine.close()
+            session.engine.ranks.free()
         return first_gradient(world, policy, stored)
 
 

@@ -146,3 +146,10 @@ class Trainer:
         values = self.settings(**values)
         self.cluster.run(ranks, _train, values, env=env)
         return Run(Path(values["output_dir"]))
+
+
+def marked_answers(count):
+    """Of `counting_pairs`, the chosen answer as a good one, or every third time the rejected as a bad one."""
+    for number, pair in enumerate(counting_pairs(count)):
+        prompt, answer = pair["prompt_ids"], pair["chosen_ids" if number % 3 else "rejected_ids"]
+        yield {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer, "label": number % 3 > 0}

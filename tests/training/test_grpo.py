@@ -93,6 +93,22 @@ def test_a_resume_on_another_layout_draws_the_same_answers(grpo, tmp_path, confi
     assert resumed.column("loss") == pytest.approx(whole.column("loss"), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"method": "qlora", "precision": "bf16"},
+        pytest.param({}, marks=long),
+        pytest.param({"method": "lora", "offload": "params"}, marks=long),
+    ],
+)
+def test_the_reference_stays_the_first_model_across_a_resume(grpo, values):
+    grpo.defaults |= values | {"kl_beta": 0.5, "learning_rate": 1e-2}
+    whole, first = grpo(), grpo(stop_after=2)
+    resumed = grpo(output_dir=first.folder, resume="auto")
+    assert resumed.column("kl") == whole.column("kl")
+    assert whole.column("kl")[0] == 0 and whole.column("kl")[-1] > 1e-3
+
+
 def test_a_reward_that_fails_leaves_the_work_saved(grpo, tmp_path):
     values = {"max_steps": 6, "val_split": 0.0}
     whole, run = grpo(2, **values), Run(tmp_path / "broken")
@@ -134,6 +150,7 @@ def test_a_function_from_python_and_the_other_commands(cluster, tmp_path):
         ({"reward": ("exact_match",)}, "line 1: --reward exact_match needs the row's own answer"),
         ({"seq_len": 8}, "less than the longest prompt's 5 tokens"),
         ({"objective": "sft"}, "would be ignored without --objective grpo"),
+        ({"num_generations": 1}, "GRPO compares the answers"),
     ],
 )
 def test_refusals(grpo, tmp_path, values, message):

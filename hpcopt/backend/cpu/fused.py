@@ -289,6 +289,22 @@ class FusedOps(FusedExperts, FusedRecurrent):
         )
         self._add_sums(parts, loss)
 
+    def kl_divergence(self, p: Array, q: Array, p_stats: Array, q_stats: Array, out: Array) -> None:
+        self._run("kl_divergence", self._parts(p), p, q, p_stats, q_stats, len(p_stats), out)
+
+    def kl_gradient(
+        self,
+        p: Array,
+        q: Array,
+        p_stats: Array,
+        q_stats: Array,
+        reverse: Array | None,
+        scale: float,
+        cap: float,
+    ) -> None:
+        stats = p_stats, q_stats, len(p_stats)
+        self._run("kl_gradient", self._parts(p), p, q, *stats, reverse is not None, reverse, scale, cap)
+
     def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
         self._run("draw_token", self._parts(logits), logits, first_token, stats, shares, drawn)
 

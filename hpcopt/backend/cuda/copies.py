@@ -92,13 +92,14 @@ class Lane:
 class Copier:
     """Copies overlap with each other unless they touch the same memory."""
 
+    lock = threading.Lock()
+    """Held during a capture too, which would swallow another thread's copy. A teacher's backend shares it."""
+
     def __init__(self, staging: Array | None = None) -> None:
         """Without `staging` [2, slots, bytes], `in_turn` copies run on the operations' stream."""
         self._lanes = {up: Lane(up, None if staging is None else staging[int(up)]) for up in (False, True)}
         self._running: list[Copy] = []
         self._last_beside: dict[bool, Any] = {}
-        self.lock = threading.Lock()
-        """Held during a capture too, which would swallow another thread's copy."""
 
     def _in_the_way(self, ends: Ends) -> list[Any]:
         self._running = [copy for copy in self._running if not copy.events[0].done]

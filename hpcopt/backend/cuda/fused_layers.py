@@ -231,12 +231,11 @@ class FusedLayers:
     def swiglu_backward(self, d_out: Array, gate_up: Array, gelu: bool = False) -> None:
         self._by_row("swiglu_backward", d_out, (d_out, gate_up), int(gelu))
 
-    def _on_logits(self, name: str, logits: Array, blocks: int, *rest: float) -> None:
+    def _on_logits(self, name: str, logits: Array, blocks: int, *rest: float, others: Array = None) -> None:
         """Their alignment is that of their pitch, whatever their width."""
         width, threads = logits.shape[1], row_threads(logits.shape[1], 512)
-        self._launch(
-            name, logits.dtype, blocks, threads, (address(logits),), max(pitch(logits), width), width, *rest
-        )
+        starts = (address(logits),) if others is None else (address(logits), address(others))
+        self._launch(name, logits.dtype, blocks, threads, starts, max(pitch(logits), width), width, *rest)
 
     def logit_stats(self, logits: Array, targets: Array, first_token: int, stats: Array) -> None:
         self._on_logits(
@@ -260,6 +259,23 @@ class FusedLayers:
         blocks = 1 if scale is None else 1 + rows
         gradient = float(cap), float(z_weight), address(weights)
         self._on_logits("cross_entropy", logits, blocks, *rest, *gradient, address(loss))
+
+    def kl_divergence(self, p: Array, q: Array, p_stats: Array, q_stats: Array, out: Array) -> None:
+        stats = address(p_stats), address(q_stats), len(p_stats)
+        self._on_logits("kl_divergence", p, len(p), *stats, address(out), others=q)
+
+    def kl_gradient(
+        self,
+        p: Array,
+        q: Array,
+        p_stats: Array,
+        q_stats: Array,
+        reverse: Array | None,
+        scale: float,
+        cap: float,
+    ) -> None:
+        rest = address(p_stats), address(q_stats), len(p_stats), address(reverse), float(scale), float(cap)
+        self._on_logits("kl_gradient", p, len(p), q.shape[1], *rest, others=q)
 
     def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
         self._on_logits(

@@ -227,6 +227,27 @@ class CoreOperations(Protocol):
         and each row's is multiplied by its fp32 value in `weights`.
         """
 
+    def kl_divergence(self, p: Array, q: Array, p_stats: Array, q_stats: Array, out: Array) -> None:
+        """Each row of fp32 `out` gets one shard's part of KL(softmax p || softmax q).
+
+        The logits have one shape and pitch. The stats are every shard's, as for `cross_entropy`.
+        """
+
+    def kl_gradient(
+        self,
+        p: Array,
+        q: Array,
+        p_stats: Array,
+        q_stats: Array,
+        reverse: Array | None,
+        scale: float,
+        cap: float,
+    ) -> None:
+        """Writes over the logits `p` the gradient of scale KL(q || p), or given KL(p || q) as `reverse`, of that.
+
+        `q` may have fewer columns at the same pitch, and the others then get 0. `cap` is as for `cross_entropy`.
+        """
+
     def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
         """As `argmax`, but for the first token up to which a row has more than its fp64 share of the shard's softmax.
 

@@ -192,6 +192,26 @@ class CoreCases(CaseMaker):
         weights = self.fp32(self.tokens)
         yield call("cross_entropy", *logits, stats, scale, np.full(1, 3.0), cap, 0.0, weights)
 
+    def _two_models(self, shards: int) -> tuple[Host, Host, Host, Host]:
+        (p, targets, first), q = self.logits(), self.logits()[0]
+        stats = self.fp32(shards, self.tokens, 2), self.fp32(shards, self.tokens, 2)
+        for logits, own in zip((p, q), stats, strict=True):
+            ReferenceOps().logit_stats(logits, targets, first, own[-1])
+        return p, q, *stats
+
+    def kl_divergence(self) -> Iterator[Case]:
+        p, q, *stats = self._two_models(1)
+        yield call("kl_divergence", p, q, *stats, self.fp32(self.tokens))
+        p, q, *stats = self._two_models(3)
+        yield call("kl_divergence", self.padded(p), self.padded(q), *stats, self.fp32(self.tokens))
+
+    def kl_gradient(self) -> Iterator[Case]:
+        for shards, reverse, cap in ((1, None, 0.0), (2, self.fp32(self.tokens), 20.0)):
+            p, q, *stats = self._two_models(shards)
+            yield call("kl_gradient", p, q, *stats, reverse, 0.5, cap)
+            narrower = ColumnSlice(self.padded(q).base, slice(max(1, self.width - 6)))
+            yield call("kl_gradient", self.padded(p), narrower, *stats, reverse, 0.5, cap)
+
     def draw_token(self) -> Iterator[Case]:
         """Each share lies in the middle of a likely token's, where rounding cannot change the result."""
         logits, targets, first = self.logits()

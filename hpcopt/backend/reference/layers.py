@@ -227,6 +227,29 @@ class LayerOps(ArrayOps):
             slope = slope if weights is None else slope * weights[:, None]
             store(logits, scale * slope * (softmax - self._is_target(logits, targets, first_token)))
 
+    def _log_softmax(self, logits: Array, stats: Array) -> Array:
+        return wide(logits) - self._log_sum_exp(stats[:, :, 0], axis=0)[:, None]
+
+    def kl_divergence(self, p: Array, q: Array, p_stats: Array, q_stats: Array, out: Array) -> None:
+        log_p = self._log_softmax(p, p_stats)
+        store(out, (self.xp.exp(log_p) * (log_p - self._log_softmax(q, q_stats))).sum(axis=1))
+
+    def kl_gradient(
+        self,
+        p: Array,
+        q: Array,
+        p_stats: Array,
+        q_stats: Array,
+        reverse: Array | None,
+        scale: float,
+        cap: float,
+    ) -> None:
+        own, exp = p[:, : q.shape[1]], self.xp.exp
+        log_p, log_q = self._log_softmax(own, p_stats), self._log_softmax(q, q_stats)
+        pull = exp(log_p) - exp(log_q) if reverse is None else exp(log_p) * (log_p - log_q - reverse[:, None])
+        store(own, scale * pull * (1 - (wide(own) / cap) * (wide(own) / cap) if cap else 1))
+        p[:, q.shape[1] :] = 0
+
     def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
         sums = self.xp.exp(wide(logits) - stats[:, :1]).astype(np.float64).cumsum(axis=1)
         tokens = (sums <= shares[:, None] * sums[:, -1:]).sum(axis=1) + first_token

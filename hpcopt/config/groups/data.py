@@ -7,8 +7,8 @@ from hpcopt.config.groups.model import TINY
 from hpcopt.config.option import Resume
 from hpcopt.errors import InputError
 
-PAIRED = ("dpo",)
-"""The objectives whose rows are pairs. The data and the defaults need that before there is a model."""
+PAIRED = ("dpo", "kto")
+"""The objectives whose rows are stored as pairs. An answer that is marked good or bad lacks the other side."""
 
 
 # fmt: off
@@ -18,7 +18,7 @@ class DataConfig(SettingsGroup, group="data"):
         default_text="the sources of Python's standard library, for the tiny model")
     data_weights: tuple[float, ...] = option(
         (), "the share of the tokens that each entry of --data gives", "W", default_text="all entries are one source",
-        needs=only_with("objective", "sft"), check=lambda s: s.check_weights())
+        needs=only_with("objective", "sft", "distill"), check=lambda s: s.check_weights())
     eval_data: tuple[str, ...] = option(
         (), "held-out files, in place of --val-split", "PATH", resume=Resume.MOVE, path=True)
     val_split: float = option(
@@ -39,11 +39,12 @@ class DataConfig(SettingsGroup, group="data"):
         "utf-8", "of text, JSON and tables, such as cp1252 or utf-16", "NAME", check=lambda s: s.check_encoding())
     chat_template: str | None = option(
         None, "a Jinja file, a model whose template to use, or none", "FILE|MODEL", resume=Resume.MOVE, path=True)
-    objective: Literal["sft", "dpo", "grpo"] = option(
-        "sft", "sft learns the targets; dpo learns to prefer chosen answers to rejected ones; grpo learns from the "
-        "rewards of its own answers", planned=True)
+    objective: Literal["sft", "dpo", "kto", "grpo", "distill"] = option(
+        "sft", "learn from the targets (sft), pairs of a chosen and a rejected answer (dpo), answers marked good or "
+        "bad (kto), the rewards of the model's own answers (grpo), or a --teacher (distill)", planned=True)
     seed: int  # Declared with the steps.
-    num_generations: int  # And this with the sampling.
+    num_generations: int  # And these with the sampling.
+    on_policy: bool
 
     def check_weights(self) -> None:
         if self.data_weights and not (all(0 <= w < 1e300 for w in self.data_weights) and any(self.data_weights)):
@@ -63,16 +64,20 @@ class DataConfig(SettingsGroup, group="data"):
         return self.objective in PAIRED
 
     @property
+    def is_marked(self) -> bool:
+        return self.objective == "kto"
+
+    @property
     def samples(self) -> bool:
         """Whether the data holds prompts, which the model answers."""
-        return self.objective == "grpo"
+        return self.objective == "grpo" or self.on_policy
 
     @property
     def batch_entry(self) -> str:
         """What --global-batch-size counts."""
-        return "pair" if self.in_pairs else "prompt" if self.samples else "sequence"
+        return "prompt" if self.samples else {"dpo": "pair", "kto": "answer"}.get(self.objective, "sequence")
 
     @property
     def sequence_tokens(self) -> int:
         """The most that one entry of a batch holds: a pair's two rows, or all answers to a prompt."""
-        return self.seq_len * (2 if self.in_pairs else self.num_generations if self.samples else 1)
+        return self.seq_len * (2 if self.objective == "dpo" else self.num_generations if self.samples else 1)

@@ -20,9 +20,9 @@ def _adamw_rate(s: "Settings") -> float:
     narrowness = 576 / max(128, s.facts.hidden)  # The rates below were tried at 576.
     if s.method != "full":
         rate = 5e-4 * sqrt(narrowness) * sqrt(min(1.0, USUAL_RANK / s.lora_rank))
-        return rate / 5 if s.in_pairs or s.samples else rate
+        return rate / 5 if s.in_pairs or s.objective == "grpo" else rate
     rate = 3e-4 * min(1.0, 4096 / s.facts.hidden) if s.from_scratch else 1e-4 * narrowness
-    return rate / 20 if s.in_pairs else rate / 10 if s.samples else rate
+    return rate / 20 if s.in_pairs else rate / 10 if s.objective == "grpo" else rate
 
 
 def _length(s: "Settings") -> float:
@@ -57,11 +57,11 @@ class OptimizerConfig(SettingsGroup, group="optimizer"):
         default_text="muon from scratch, else adamw")
     learning_rate: float = option(
         _learning_rate, "the peak rate", "X", bounds=NOT_NEGATIVE, resume=Resume.LOWER,
-        default_text="by the model's width: 1e-4 at 135M and 1.4e-5 at 8B, for adapters 5e-4 and 1.9e-4; less for dpo "
-        "and grpo; 50 times that for SGD; from scratch by width and length under Muon, else 3e-4, tiny 3e-3")
+        default_text="by the model's width: 1e-4 at 135M and 1.4e-5 at 8B, for adapters 5e-4 and 1.9e-4; less for "
+        "dpo, kto and grpo; 50 times that for SGD; from scratch by width and length under Muon, else 3e-4, tiny 3e-3")
     dpo_beta: float = option(
-        0.1, "how closely DPO holds the model to where it began", "X", bounds=POSITIVE,
-        needs=only_with("objective", "dpo"))
+        0.1, "how closely DPO and KTO hold the model to where it began", "X", bounds=POSITIVE,
+        needs=only_with("objective", "dpo", "kto"))
     dpo_sft_weight: float = option(
         0.0, "weight of the chosen answers' cross-entropy, which keeps them likely", "X", bounds=NOT_NEGATIVE,
         needs=only_with("objective", "dpo"))

@@ -26,7 +26,7 @@ def _micro_batch(s: "Settings") -> int:
     sequences = ceil_div(s.global_batch_size, s.replicas)
     # A pipeline idles unless it has several micro-batches for each stage.
     return max(
-        1, min({"cpu": 2048, "cuda": 8192}[s.device] // s.sequence_tokens, sequences // (2 * s.pp - 1))
+        1, min({"cpu": 2048, "cuda": 8192}[s.device] // s.computed_tokens, sequences // (2 * s.pp - 1))
     )
 
 

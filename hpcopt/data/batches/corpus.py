@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hpcopt.config.groups.base import known
-from hpcopt.config.groups.data import PAIRED, DataConfig
+from hpcopt.config.groups.data import DataConfig
 from hpcopt.config.settings import Settings
 from hpcopt.data.batches.mixture import Mixture, OneAfterAnother
-from hpcopt.data.batches.pairs import Pairs
+from hpcopt.data.batches.pairs import MarkedAnswers, Pairs
 from hpcopt.data.batches.sequences import Sequences, Side
 from hpcopt.data.batches.split import Split
 from hpcopt.data.batches.stored_index import is_stored, open_index, places_of, store_index
@@ -52,9 +52,9 @@ def _open_files(paths: list[Path], settings: DataConfig, vocab: int, stack: Exit
                 f"{contents.largest_id_place}: token id {contents.largest_id} is outside the model's vocabulary "
                 f"of {vocab}. Use the tokenizer that belongs to this model, or add --grow-vocab."
             )
-        if contents.pairs != settings.in_pairs:
+        if not contents.suits(settings):
             raise InputError(
-                f"{file.path} was prepared for --objective {' or '.join(PAIRED) if contents.pairs else 'sft'}.",
+                f"{file.path} was prepared for --objective {contents.objective}.",
                 f"Use that, or prepare the data again with --objective {settings.objective}.",
             )
     return files
@@ -200,12 +200,13 @@ class Corpus(RunData):
             left, held = open_index(file, settings, splits, self._spare, self._stack)
             sequences = Sequences(file, settings, left, split if held else None, seed)
             return sequences, Sequences(file, settings, held, None, None) if held else None
+        kind = MarkedAnswers if settings.is_marked else Pairs
         if split:
-            train = Pairs(file, settings, split, seed, held_out=False)
-            held_out = Pairs(file, settings, split, None, held_out=True)
+            train = kind(file, settings, split, seed, held_out=False)
+            held_out = kind(file, settings, split, None, held_out=True)
             if train.counts.has_targets and held_out.counts.has_targets:
                 return train, held_out
-        return Pairs(file, settings, None, seed, held_out=False), None
+        return kind(file, settings, None, seed, held_out=False), None
 
     @property
     def cut_rows(self) -> int:
@@ -288,7 +289,12 @@ class Corpus(RunData):
         counts, seq_len, in_pairs = side.counts, self._settings.seq_len, self._settings.in_pairs
         full = counts.tokens / len(side) / seq_len
         held = f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
-        held = counted(len(side), "pair") if in_pairs else f"{counted(counts.rows, 'row')} in {held}"
+        held = (
+            counted(len(side), self._settings.batch_entry)
+            if in_pairs
+            else f"{counted(counts.rows, 'row')} in {held}"
+        )
+        held += f", {side.good:,} of them good" if isinstance(side, MarkedAnswers) else ""
         rows = "answers" if in_pairs else "rows"
         losses = {
             "long rows that run on into further sequences": counts.run_on,
@@ -307,7 +313,7 @@ class Corpus(RunData):
 def _describe_file(title: str, file: TokenFile) -> list[str]:
     contents = file.contents
     origin = counted(len(contents.sources), "file") if contents.sources else "the built-in text"
-    rows = counted(contents.rows // 2, "pair") if contents.pairs else counted(contents.rows, "row")
+    rows = counted(contents.rows // 2 if contents.pairs else contents.rows, contents.entry)
     sizes = rows, counted(contents.tokens, "token"), counted(contents.targets, "target")
     return [f"{title}: {', '.join(sizes)}, from {origin}", *(f"  {note}" for note in contents.notes)]
 

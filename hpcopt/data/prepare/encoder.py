@@ -85,7 +85,10 @@ class Encoder:
 
     def _jobs(self, example: Example) -> Iterable[_Job | RowPart]:
         if isinstance(example, Preferred):
-            chosen, rejected = list(self._jobs(example.chosen)), list(self._jobs(example.rejected))
+            absent = RowPart(example.place, np.empty(0, np.int32), np.empty(0, np.int32))
+            chosen, rejected = (
+                list(self._jobs(side)) if side else [absent] for side in (example.chosen, example.rejected)
+            )
             return chosen + rejected if chosen and rejected else []
         if isinstance(example, Tokenised):
             return self._as_it_is(example)

@@ -218,6 +218,7 @@ class PrepareJob:
     def _describe(self, contents: Contents, findings: list[dict[str, Any]], tokenizer: Tokenizer) -> None:
         add_up(contents, self._units, findings, self._tally, tokenizer)
         contents.columns, contents.pairs = how_read(self._settings), self._settings.in_pairs
+        contents.marked = self._settings.is_marked
         contents.slice_bytes = self._step
         check_targets(contents, self._files)
 

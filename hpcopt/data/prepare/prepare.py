@@ -133,14 +133,15 @@ class Preparer:
             return output
         other = own if kept else self._earlier_by_sources.get(tuple(str(file.absolute()) for file in files))
         with suppress(InputError, OSError):
-            if other and contents_at(other).pairs == settings.in_pairs:
+            if other and contents_at(other).suits(settings):
                 check_reusable(other, files, settings, self.tokenizer)
                 _link(other, contents_at(other), output)
                 _close_like(output, files)
                 return output
         if settings.in_pairs and not files:
             raise InputError(
-                f"--objective {settings.objective} needs preference pairs.", "Name their files with --data."
+                f"--objective {settings.objective} needs {'marked answers' if settings.is_marked else 'pairs'}.",
+                "Name their files with --data.",
             )
         return PrepareJob(settings, held_out, files, tally, output, self.tokenizer, self.shard)
 
@@ -206,6 +207,7 @@ class Preparer:
             sources={str(path.absolute()): own.fingerprint for path, own in zip(files, each, strict=True)},
             notes=tally.lines() + notes,
             pairs=_shared(files, [own.pairs for own in each], "--objective") or False,
+            marked=_shared(files, [own.marked for own in each], "--objective") or False,
             tokenizer=_shared(files, [own.tokenizer for own in each], "tokenizer"),
             template=_shared(files, [own.template for own in each], "chat template"),
             date=next((own.date for own in each if own.date), None),

@@ -22,7 +22,11 @@ def show_rows(path: Path, tokenizer: Tokenizer, count: int, seq_len: int) -> Ite
         for number, row in enumerate(file.rows(0, count * (2 if file.contents.pairs else 1)), 1):
             start, length = int(row["start"]), int(row["length"])
             title = f"Row {number}"
-            if file.contents.pairs:
+            if file.contents.marked:
+                if not length:
+                    continue
+                title = f"Answer {(number + 1) // 2}, {'good' if number % 2 else 'bad'}"
+            elif file.contents.pairs:
                 title = f"Pair {(number + 1) // 2}, {'chosen' if number % 2 else 'rejected'}"
             is_cut = length > seq_len and (file.contents.pairs or not row["runs_on"])
             shown = min(length, SHOWN_TOKENS)

@@ -57,14 +57,19 @@ class Columns:
         self.reads_all = reads_all or settings.samples
         self.held_out, self.prompts_alone = held_out or prompts_alone, prompts_alone or settings.samples
         self.objective, self.in_pairs = settings.objective, settings.in_pairs
+        self.is_marked = settings.is_marked
         self.encoding = settings.encoding
         self.ignored = frozenset(map(plain_name, settings.ignore_columns))
         self.named = _named(settings)
         self._headers: dict[tuple[str, ...], ColumnRoles] = {}
 
+    def are_pairs(self, roles: Roles) -> bool:
+        """Whether rows with such columns are read as pairs."""
+        return bool(roles.keys() & {"rejected", "rejected_ids"}) if self.is_marked else self.in_pairs
+
     def kind(self, roles: Roles, has: Callable[[str], bool]) -> Kind | None:
         """Data sets often carry a `text` that was made from their other columns, so that comes after those."""
-        if self.in_pairs:
+        if self.are_pairs(roles):
             if "prompt_ids" in roles and has("chosen_ids") and has("rejected_ids"):
                 return "ids"
             chosen = has("chosen") if "chosen" in roles else has("answer") or has("messages")
@@ -116,6 +121,11 @@ class Columns:
         if self.named and not self.header(tuple(names), place).roles:
             wanted = " and ".join(map(repr, self.named.values()))
             return place.error(f"the flags ask for {wanted}, but the columns are {found}. Name those.")
+        if self.is_marked:
+            return place.error(
+                f"--objective {self.objective} needs a prompt, a completion and a label, but the columns are {found}. "
+                "Name the first two with --prompt-column and --completion-column."
+            )
         if self.in_pairs:
             return place.error(
                 f"--objective {self.objective} needs a pair, but the columns are {found}. Name them with "
@@ -136,7 +146,7 @@ def how_read(settings: DataConfig) -> list[Any]:
 
 def _named(settings: DataConfig) -> dict[str, str]:
     """The column that a flag gives each role."""
-    roles = "text", "prompt", "chosen" if settings.in_pairs else "answer", "chosen", "rejected"
+    roles = "text", "prompt", "chosen" if settings.objective == "dpo" else "answer", "chosen", "rejected"
     flags = zip(roles, NAMING_SETTINGS, strict=True)
     named = {role: getattr(settings, name) for role, name in flags if getattr(settings, name)}
     if "text" in named and len(named) > 1:

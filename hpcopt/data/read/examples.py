@@ -82,9 +82,11 @@ Single = Text | Chat | Tokenised
 
 @dataclass(frozen=True)
 class Preferred:
+    """An answer that is marked good or bad lacks the other side."""
+
     place: Location
-    chosen: Single
-    rejected: Single
+    chosen: Single | None
+    rejected: Single | None
 
 
 Example = Single | Preferred

@@ -5,13 +5,14 @@ import sysconfig
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from hpcopt.data.read.arrow_rows import ARROW_FILE, ARROW_STREAM, PARQUET, read_columnar
 from hpcopt.data.read.columns import Columns
 from hpcopt.data.read.data_file import DataFile, changed_while_read, digest, stamp_of
-from hpcopt.data.read.examples import DataRow, Example, Location, Tally, Text
+from hpcopt.data.read.examples import DataRow, Example, Location, Preferred, Tally, Text
 from hpcopt.data.read.json_rows import read_json_rows
 from hpcopt.data.read.rows import to_example
 from hpcopt.data.read.sheet_rows import read_sheets
@@ -100,9 +101,10 @@ class ExampleReader:
             yield from self._from_rows(rows)
             return
         if self._columns.in_pairs:
+            rest = "completion and label" if self._columns.is_marked else "chosen and rejected"
             raise InputError(
-                f"{source.name} is plain text, and --objective {self._columns.objective} needs pairs.",
-                "Give rows with the columns prompt, chosen and rejected.",
+                f"{source.name} is plain text, and --objective {self._columns.objective} needs answers.",
+                f"Give rows with the columns prompt, {rest}.",
             )
         first = source.read(TEXT_BLOCK)
         if first.strip() or len(first) == TEXT_BLOCK:
@@ -116,7 +118,15 @@ class ExampleReader:
                 raise row.place.error("the row is nested too deeply. Mend or remove it.") from None
             if example:
                 self.row = row.value
-                yield example
+                if (
+                    self._columns.is_marked
+                    and isinstance(example, Preferred)
+                    and example.chosen
+                    and example.rejected
+                ):
+                    yield from (replace(example, rejected=None), replace(example, chosen=None))
+                else:
+                    yield example
         self.row = None
 
     def _rows(self, source: DataFile) -> Iterator[DataRow] | None:

@@ -9,12 +9,24 @@ from hpcopt.data.read import switches
 from hpcopt.data.read.cells import Cells, is_filled
 from hpcopt.data.read.chats import ChatReader, read_pair
 from hpcopt.data.read.columns import MASKS, Columns
-from hpcopt.data.read.examples import Chat, DataRow, Example, Ids, Preferred, Tally, Text, Tokenised, quoted
+from hpcopt.data.read.examples import (
+    Chat,
+    DataRow,
+    Example,
+    Ids,
+    Preferred,
+    Single,
+    Tally,
+    Text,
+    Tokenised,
+    quoted,
+)
 from hpcopt.data.read.unread import is_heading, refuse_switch, refuse_text
 from hpcopt.layout.batch import NO_TARGET
 
 _YES_OR_NO = re.compile(r"\W*(true|false|yes|no)\W*", re.IGNORECASE)
 _ABOUT_THE_ROW = ("meta", "metadata")
+_LABELS = (*switches.VERDICTS, "ktotag")
 
 
 def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
@@ -32,13 +44,15 @@ def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
         tally.add("rows dropped because their text or answer is empty", row.place)
         return None
     example: Example
-    if columns.in_pairs:
+    if columns.are_pairs(header.roles):
         example = _pair_of_ids(cells) if kind == "ids" else read_pair(cells, columns)
     elif kind == "chat":
         example = ChatReader(cells, columns, "answer" if cells.has("answer") else "chosen").read()
     else:
         example = _tokenised(cells) if kind == "ids" else Text(row.place, [cells.text("text")])
     unread = {name: plain for name, plain in header.plain.items() if name not in cells.read}
+    if columns.is_marked and not isinstance(example, Preferred):
+        example = _marked(example, cells, unread)
     if reason := _reason_to_leave_out(cells, unread, example, columns):
         tally.add(reason, row.place)
         return None
@@ -46,6 +60,21 @@ def to_example(row: DataRow, columns: Columns, tally: Tally) -> Example | None:
         if is_filled(value[name]) and not columns.reads_all:
             _check_unread(cells, name, plain, example, columns)
     return example
+
+
+def _marked(answer: Single, cells: Cells, unread: dict[str, str]) -> Preferred:
+    """Takes the label out of `unread`."""
+    name = next((name for name, plain in unread.items() if plain in _LABELS), None)
+    if name is None or isinstance(answer, Text):
+        raise cells.place.error(
+            "--objective kto needs an answer with a label. Give the columns prompt, completion and label, or a pair."
+        )
+    if (is_good := switches.as_switch(cells.values[name])) is None:
+        raise cells.place.error(
+            f"{quoted(name)} is {quoted(cells.values[name])}. Mark good answers true or 1, and bad ones false or 0."
+        )
+    del unread[name]
+    return Preferred(cells.place, answer, None) if is_good else Preferred(cells.place, None, answer)
 
 
 def _reason_to_leave_out(
@@ -86,6 +115,7 @@ def _verdict(value: Any, example: Example) -> bool | None:
 def _check_unread(cells: Cells, name: str, plain: str, example: Example, columns: Columns) -> None:
     value = cells.values[name]
     sides = [example.chosen, example.rejected] if isinstance(example, Preferred) else [example]
+    sides = [side for side in sides if side]
     if not columns.prompts_alone:
         refuse_switch(name, plain, value, cells.place, judges=isinstance(sides[0], Chat))
     is_meant = "text" in columns.named or name in cells.roles.get("rejected", ())

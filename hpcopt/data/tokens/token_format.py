@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hpcopt.config.groups.data import DataConfig
+
 FORMAT = "hpcopt tokens"
 FORMAT_VERSION = 4
 READ_AS_NOW = 4
@@ -74,6 +76,19 @@ class Contents:
     unfinished: int = 0
     parts: list[TokenPart] = field(default_factory=list)
     """If there are any, the tokens are in them."""
+    marked: bool = False
+    """Whether one row of each pair is empty. Version 3 has no such files."""
+
+    @property
+    def objective(self) -> str:
+        return "kto" if self.marked else "dpo" if self.pairs else "sft"
+
+    @property
+    def entry(self) -> str:
+        return "answer" if self.marked else "pair" if self.pairs else "row"
+
+    def suits(self, settings: DataConfig) -> bool:
+        return (self.pairs, self.marked) == (settings.in_pairs, settings.is_marked)
 
     def __post_init__(self) -> None:
         self.parts = [TokenPart(*part) for part in self.parts]

@@ -45,8 +45,10 @@ class Logits:
         count = ceil_div(max(len(x), batch.most_targets), len(ctx.arrays["head.logits"]))
         self.chunks = [share(len(x), count, chunk).slice for chunk in range(count)]
 
-    def forward(self, rows: slice, temperature: float = 1.0) -> tuple[Array, Array]:
-        """This rank's logits, and every rank's `Ops.logit_stats`."""
+    def forward(
+        self, rows: slice, temperature: float = 1.0, columns: int | None = None
+    ) -> tuple[Array, Array]:
+        """This rank's logits, and every rank's `Ops.logit_stats` of its first `columns`."""
         ctx, tp, x = self._ctx, self._ctx.stream.tp, self._x[rows]
         padded = ctx.arrays["head.logits"][: len(x)]
         stats = carve(ctx.arrays["head.stats"], tp.size, len(x), 2)
@@ -57,7 +59,7 @@ class Logits:
         if temperature != 1:
             ctx.ops.combine(padded, 1 / temperature, padded)
         ctx.ops.fill_zero(stats)
-        ctx.ops.logit_stats(logits, self._targets[rows], ctx.first_token, stats[tp.rank])
+        ctx.ops.logit_stats(logits[:, :columns], self._targets[rows], ctx.first_token, stats[tp.rank])
         tp.all_reduce(stats)
         return logits, stats
 
@@ -95,6 +97,10 @@ class Head:
             ctx.ops.combine(x, self.logit_scale, x)
         return x
 
+    def picked(self, ctx: Context, batch: MicroBatch) -> Array:
+        """The last hidden states of the rows that have a target."""
+        return ctx.arrays["head.picked"][: len(batch.targets)]
+
     def loss(
         self,
         ctx: Context,
@@ -110,7 +116,7 @@ class Head:
         total, rstd = ctx.arrays["head.input"][:own], ctx.arrays["head.rstd"][:own]
         self.norm.forward(ctx, unit, batch, *output, total, rstd)
         normed = ctx.stream.gather(batch)
-        picked = ctx.arrays["head.picked"][: len(batch.targets)]
+        picked = self.picked(ctx, batch)
         ops.gather_rows(normed, batch.target_rows, 0, picked)
         objective(ctx, Logits(ctx, unit, self, self._scaled(ctx, picked), batch), batch, loss, scale)
         if scale is not None:

@@ -1,18 +1,22 @@
 """What the engine asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.ops import Array
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
+from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import Buffer
 from hpcopt.layout.job import RankSpec
 from hpcopt.model.context import Context
 from hpcopt.model.layers.head import Logits
 from hpcopt.model.micro_batch import MicroBatch
+
+View = Callable[[TokenSequence], TokenSequence]
 
 
 class Objective(ABC):
@@ -25,6 +29,13 @@ class Objective(ABC):
 
     Given sequences without one, `compute` appends them to `scores`. The run finds them once, and saves them.
     """
+    views: ClassVar[Sequence[View]] = (lambda sequence: sequence,)
+    """What is scored of a sequence for its `reference`, each in a pass of its own."""
+    baseline_view: ClassVar[int | None] = None
+    """Given one of those, all sequences of a step first pass forward as that, and their loss becomes `baseline`."""
+    baseline = 0.0
+    teacher_logits: Callable[[], AbstractContextManager[Logits]] | None = None
+    """For the same micro-batch, where the job has a teacher."""
     fits_graphs: ClassVar[bool] = False
     """Whether `compute` only calls operations, with numbers that follow from the batch's shape."""
 

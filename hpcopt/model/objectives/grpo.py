@@ -14,22 +14,25 @@ from hpcopt.model.micro_batch import MicroBatch
 from hpcopt.model.objectives.weighted import Weighted
 
 _IDLE_STEPS = 10
+_LARGEST_RATIO = 2.0
 
 
 def advantages(rewards: NDArray[np.float64]) -> NDArray[np.float64]:
     """Of a group. Equal rewards give exactly 0, whatever their mean rounds to."""
     spread = rewards - rewards[0]
-    return np.asarray((spread - spread.mean()) / (spread.std(ddof=1) + 1e-4))
+    return np.asarray((spread - spread.mean()) / (spread.std(ddof=1) + 1e-4)) if spread.any() else spread
 
 
 class Grpo(Weighted):
-    """The loss is -advantage x log p, averaged over all answers' tokens. Other sequences get their cross-entropy."""
+    """A token costs -advantage x log p, times p over the sampler's p, and --kl-beta (e^d - d - 1), where
+    d = log p_ref - log p. Other sequences get their cross-entropy."""
 
     metrics: ClassVar = {
         "reward_sum": "reward",
         "std_sum": "reward_std",
         "length_sum": "completion_tokens",
         "answers": "answers",
+        "kl_sum": "kl",
     }
     _idle = 0
 
@@ -38,7 +41,10 @@ class Grpo(Weighted):
         return sum(sampled) if sampled else len(batch.targets)
 
     def means(self, sums: Mapping[str, float], count: int) -> dict[str, float]:
-        return super().means(sums, round(sums["answers"])) | {"answers": round(sums["answers"])}
+        means = super().means(sums, round(sums["answers"])) | {"answers": round(sums["answers"])}
+        kl = sums["kl_sum"] / max(1, count)
+        del means["kl"]
+        return means | {"kl": kl} if self.settings.kl_beta else means
 
     def concern(self, line: Mapping[str, Any]) -> str | None:
         self._idle = 0 if line["reward_std"] else self._idle + 1
@@ -58,12 +64,28 @@ class Grpo(Weighted):
             self.sums["std_sum"] += (group.rewards - group.rewards[0]).std(ddof=1) * len(group.rewards)
             self.sums["length_sum"] += group.completion_tokens
             self.sums["answers"] += len(group.rewards)
-        by_token = np.concatenate([g.advantages for g in groups]) if groups else np.ones(len(batch.targets))
-        weights, temperature = self._on_device(ctx, by_token), self.settings.temperature if groups else 1.0
+        advantage = np.concatenate([g.advantages for g in groups]) if groups else np.ones(len(batch.targets))
+        sampled = np.concatenate([group.log_p for group in groups]) if groups else None
+        beta, temperature = self.settings.kl_beta, self.settings.temperature if groups else 1.0
         for rows in logits.chunks:
             values, stats = logits.forward(rows, temperature)
-            self._loss -= by_token[rows] @ self._log_p(stats)
+            log_p, weights = self._log_p(stats), advantage[rows]
+            if sampled is not None:  # Rounding, or an exchange in between, makes the two differ.
+                weights = weights * np.exp(np.minimum(log_p - sampled[rows], np.log(_LARGEST_RATIO)))
+            self._loss -= weights @ log_p
+            if self.teacher_logits:
+                with self.teacher_logits() as reference:
+                    d = self._log_p(reference.forward(rows, temperature)[1]) - log_p
+                kl, weights = (np.expm1(d) - d).sum(), weights + beta * np.expm1(d)
+                self._loss += beta * kl
+                self.sums["kl_sum"] += kl
             if scale is not None:
-                gradient = scale / temperature, loss, logits.cap / temperature, 0.0, weights[rows]
+                gradient = (
+                    scale / temperature,
+                    loss,
+                    logits.cap / temperature,
+                    0.0,
+                    self._on_device(ctx, weights),
+                )
                 ctx.ops.cross_entropy(values, batch.targets[rows], ctx.first_token, stats, *gradient)
                 logits.backward(rows, values)

@@ -8,7 +8,7 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.model.context import Context
 from hpcopt.model.objectives.base import Objective
 
-_WEIGHTS = "head.weights"
+WEIGHTS = "head.weights"
 
 
 class Weighted(Objective):
@@ -16,7 +16,7 @@ class Weighted(Objective):
 
     @classmethod
     def buffers(cls, part: RankSpec) -> list[Buffer]:
-        weights = Buffer(_WEIGHTS, (part.job.micro_tokens,), FP32, "activations", phase="head")
+        weights = Buffer(WEIGHTS, (part.job.micro_tokens,), FP32, "activations", phase="head")
         return [weights] if part.table.head else []
 
     def begin(self) -> None:
@@ -33,5 +33,5 @@ class Weighted(Objective):
             return picked.sum(axis=0) - np.logaddexp.reduce(totals, axis=0)
 
     def _on_device(self, ctx: Context, weights: Array) -> Array:
-        self.backend.upload(weights.astype(FP32), own := ctx.arrays[_WEIGHTS][: len(weights)]).wait()
+        self.backend.upload(weights.astype(FP32), own := ctx.arrays[WEIGHTS][: len(weights)]).wait()
         return own

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hpcopt.data.tokenizer.files import HUB_ID
 from hpcopt.engine.declare import declare, shares_matrices
-from hpcopt.layout.buffers import ALIGNMENT, FP32, Buffer, Place, arrange, format_bytes, round_up
+from hpcopt.layout.buffers import ALIGNMENT, FP32, Buffer, Place, arrange, format_bytes, round_up, tier_of
 from hpcopt.layout.grid import Position
 from hpcopt.layout.job import Job, RankSpec
 from hpcopt.plan.cost.lower_bounds import layer_state, stages_on_node
@@ -62,7 +62,10 @@ def _communicators(part: RankSpec) -> int:
         grid.ep > 1,
         1 < grid.ep < job.grad_sync_size,
     )
-    return sum(groups) + shares_matrices(job) + bool(part.copies["ends"]) + bool(part.copies["kv"])
+    teachers = (
+        sum(size > 1 for size in (grid.tp, grid.cp, grid.pp, grid.ep)) + job.zero3 if job.teacher else 0
+    )
+    return sum(groups) + teachers + shares_matrices(job) + bool(part.copies["ends"]) + bool(part.copies["kv"])
 
 
 def runtime_bytes(part: RankSpec) -> int:
@@ -119,13 +122,14 @@ class Footprint:
     def by_category(self, places: Sequence[Place]) -> dict[str, int]:
         """Adds up to the places' totals: of the phases that share memory, only the largest counts."""
         sizes: Counter[str] = Counter()
-        for place in places:
-            phases: dict[str | None, Counter[str]] = defaultdict(Counter)
-            for buffer in self.buffers:
-                if buffer.place == place:
-                    phases[buffer.phase][buffer.category] += round_up(buffer.nbytes, ALIGNMENT)
-            sizes += phases.pop(None, Counter())
-            sizes += max(phases.values(), key=lambda phase: phase.total(), default=Counter[str]())
+        tiers: dict[tuple[Place, int], dict[str | None, Counter[str]]] = defaultdict(
+            lambda: defaultdict(Counter)
+        )
+        for b in self.buffers:
+            if b.place in places:
+                tiers[b.place, tier_of(b)][b.phase][b.category] += round_up(b.nbytes, ALIGNMENT)
+        for phases in tiers.values():
+            sizes += max(phases.values(), key=lambda phase: phase.total())
         return dict(sizes)
 
 

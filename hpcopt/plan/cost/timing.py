@@ -69,8 +69,14 @@ class TimeModel:
         self._on_gpu, self._batches = settings.device == "cuda", job.micro_batches
         self._period = strategy_of(settings).period(settings)
         sequences = share(settings.global_batch_size, grid.dp, 0).size
-        self._tokens = sequences * settings.sequence_tokens / (self._batches * grid.cp)
+        self._tokens = sequences * settings.computed_tokens / (self._batches * grid.cp)
         self._compute = Compute(job, hardware, rates, counts, self._tokens)
+        self._teaching = 0.0, 0.0
+        """The teacher's forward, for each of the student's layers and for the head."""
+        if teacher := job.teacher:
+            theirs = counts_of(teacher.spec, Tuning.of(teacher.settings), grid.tp, Switches.of(settings))
+            cost = Compute(teacher, hardware, rates, theirs, self._tokens)
+            self._teaching = cost.forward * teacher.spec.layers / spec.layers, cost.head / 3
         self._carried_bytes = (
             self._tokens * self._item * carried_width(fullest_part(job)) if grid.pp > 1 else 0
         )
@@ -249,6 +255,9 @@ class TimeModel:
     def _micro_batch(self, stage: StageShape) -> dict[str, float]:
         grid, layer = self._grid, self._compute
         compute = stage.layers * (layer.forward + layer.backward) + stage.last * layer.head
+        compute += stage.layers * self._teaching[0] + stage.last * self._teaching[1]
+        if self._settings.is_marked:  # KTO's pass for its baseline.
+            compute += stage.layers * layer.forward + stage.last * layer.head / (3 if self._full else 2)
         recompute = self._again(stage, layer.forward, layer.ending_segment)
         tp = cp = ep = pp = offload = 0.0
         if grid.tp > 1:

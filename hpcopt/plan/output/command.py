@@ -76,12 +76,10 @@ def command_line(job: Job, hardware: Hardware) -> str:
 
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that a resume or a batch job finds them from any working folder."""
-    template, tokenizer = settings.chat_template, settings.tokenizer
+    names = settings.values(("chat_template", "tokenizer", "teacher"))
+    found = {name: str(Path(path).absolute()) for name, path in names.items() if path and Path(path).exists()}
     return settings.restating(
-        data=_absolute(settings.data),
-        eval_data=_absolute(settings.eval_data),
-        chat_template=str(Path(template).absolute()) if template and Path(template).exists() else template,
-        tokenizer=str(Path(tokenizer).absolute()) if tokenizer and Path(tokenizer).exists() else tokenizer,
+        data=_absolute(settings.data), eval_data=_absolute(settings.eval_data), **names | found
     )
 
 

@@ -60,7 +60,7 @@ def headline(question: PlanRequest, job: Job, replica: list[Footprint]) -> Figur
     host = max(host for _, host, _ in node_needs(replica, question.hardware))
     hardware = _hardware(question)
     used, present = (peak, hardware["device_bytes"]) if replica[0].on_gpu else (host, hardware["host_bytes"])
-    speed, rates = settings.global_batch_size * settings.sequence_tokens / step, question.rates
+    speed, rates = settings.global_batch_size * settings.computed_tokens / step, question.rates
     flops = speed * ModelFlops(job.spec, Tuning.of(settings)).per_token(settings.seq_len)
     return {
         "fits": demand.utilization <= question.limit,

@@ -33,7 +33,7 @@ _STRATEGY = ("zero_stage", *(name for name, option in OPTIONS.items() if option.
 
 def _speed(candidate: Candidate) -> float:
     settings = candidate.job.settings
-    return settings.global_batch_size * settings.sequence_tokens / candidate.time.total
+    return settings.global_batch_size * settings.computed_tokens / candidate.time.total
 
 
 def _gain(chosen: Candidate, changed: PlanRequest) -> Iterator[str]:

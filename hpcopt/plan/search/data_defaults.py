@@ -36,7 +36,7 @@ _ENOUGH_ROWS, _ENOUGH_TOKENS = 100_000, 16_000_000
 """A fine-tune that has seen either begins no further epoch."""
 _HELD_OUT_ROWS, _MOST_HELD_OUT = 32, 0.1
 """Enough to choose a checkpoint by, and the share that small data gives up for them."""
-_HELD_OUT_PROMPTS = 128
+HELD_OUT_PROMPTS = 128
 """A reward that is 0 or 1 says less than a loss."""
 
 
@@ -117,7 +117,7 @@ def sized_to_prompts(settings: Settings, prompts: int, longest: int, max_positio
         )
     sizes = {
         "seq_len": length,
-        "val_split": float(f"{min(_MOST_HELD_OUT, _HELD_OUT_PROMPTS / prompts):.2g}"),
+        "val_split": float(f"{min(_MOST_HELD_OUT, HELD_OUT_PROMPTS / prompts):.2g}"),
         "epochs": float(min(_MOST_EPOCHS, ceil(UPDATES * USUAL_BATCH / prompts))),
     }
     left -= {"val_split"} if settings.eval_data else set()

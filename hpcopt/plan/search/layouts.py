@@ -58,10 +58,10 @@ class OnGrid:
         may_offload = far and (is_open("offload") or settings.offload != "none")
         may_recompute = is_open("recompute") or settings.recompute
         in_place_of_offload = question.reach >= SearchScope.OFFLOAD and is_open("offload")
-        zero_stages = (0, 1, 3) if far and not settings.samples else (0, 1)
+        zero_stages = (0, 1, 3) if far and not settings.decodes else (0, 1)
         options: _Options = {
             "zero_stage": zero_stages if base.grad_sync_size > 1 else (0,),
-            "sequence_parallel": (False, True) if grid.tp > 1 and not settings.samples else (False,),
+            "sequence_parallel": (False, True) if grid.tp > 1 and not settings.decodes else (False,),
             "micro_batch_size": tuple(micro >> halvings for halvings in range(micro.bit_length())),
             # Two segments recompute only half of the layers.
             "recompute": (1,)

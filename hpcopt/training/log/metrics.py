@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from hpcopt.comm.mailbox import Mailbox
+from hpcopt.config.settings import Settings
 from hpcopt.engine.engine import Engine
 from hpcopt.engine.runner import Outcome
 from hpcopt.model.moe.balance import merge_balance
@@ -39,6 +40,8 @@ class Totals:
     loss: float | None = None
     eval_loss: float | None = None
     initial_eval_loss: float | None = None
+    eval_reward: float | None = None
+    initial_eval_reward: float | None = None
     initial_step: int = 0
     """Where training began: for a branch, the step of its parent's checkpoint."""
 
@@ -76,13 +79,20 @@ def finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def held_out_figures(settings: Settings, loss: float | None, reward: float | None) -> dict[str, float | None]:
+    """Those to print. GRPO's loss is only minus its reward."""
+    return ({} if settings.objective == "grpo" else {"loss": loss}) | (
+        {} if reward is None else {"reward": reward}
+    )
+
+
 def objective_metrics(objective: Objective, outcomes: Sequence[Outcome], prefix: str = "") -> Figures:
     sums = {name: sum(sorted(each.sums.get(name, 0.0) for each in outcomes)) for name in objective.metrics}
     means = objective.means(sums, sum(outcome.targets for outcome in outcomes))
     found = (
         metric for name, metric in objective.metrics.items() if any(name in each.sums for each in outcomes)
     )
-    return {prefix + metric: means[metric] for metric in found}
+    return {prefix + metric: means[metric] for metric in found if metric in means}
 
 
 class MetricsLog:

@@ -18,9 +18,9 @@ from hpcopt.layout.buffers import Category, format_bytes
 from hpcopt.plan.cost.memory import Footprint, savings
 from hpcopt.plan.output.text import describe_savings
 from hpcopt.strategy.advice import describe_totals, warnings_about
-from hpcopt.system.console import Warn, as_shown, format_loss, format_seconds
+from hpcopt.system.console import Warn, format_loss, format_seconds
 from hpcopt.training.ending import Ending
-from hpcopt.training.log.metrics import Totals
+from hpcopt.training.log.metrics import Totals, held_out_figures
 from hpcopt.training.saving.best import Evaluation
 from hpcopt.training.setup.session import Session
 
@@ -77,6 +77,7 @@ def summarise(
             **asdict(totals),
             "best_step": best.step if best else None,
             "best_eval_loss": best.loss if best else None,
+            "best_eval_reward": best.reward if best else None,
             "tokens_per_s": totals.tokens / totals.seconds if totals.seconds else 0.0,
             "parameters": job.spec.parameters,
             "trainable_parameters": job.whole_table.trained_parameters,
@@ -137,11 +138,15 @@ def describe_summary(summary: Mapping[str, Any], seconds: float, start: Totals, 
     completed = summary["status"] == "completed"
     held_out = ""
     if completed and summary["eval_loss"] is not None:
-        samples = Settings.from_json(summary["settings"]).samples
-        (_, first), (name, last) = (
-            as_shown(summary[key], samples) for key in ("initial_eval_loss", "eval_loss")
+        settings = Settings.from_json(summary["settings"])
+        before, now = (
+            held_out_figures(settings, summary[f"{when}eval_loss"], summary[f"{when}eval_reward"])
+            for when in ("initial_", "")
         )
-        held_out = f", held-out {name} {'' if first is None else f'{first:.4f} -> '}{last:.4f}"
+        for name, last in now.items():
+            held_out += (
+                f", held-out {name} {'' if before.get(name) is None else f'{before[name]:.4f} -> '}{last:.4f}"
+            )
     speed = ""
     if (in_steps := summary["seconds"] - start.seconds) > 0:
         speed = f", {(summary['tokens'] - start.tokens) / in_steps:,.0f} tokens/s in its steps"

@@ -171,7 +171,7 @@ class Checkpoints:
         with suppress(OSError):  # summary.json names the best step too.
             if session.folder and settings.keep_best:
                 link_best(self._run, best, session.path)
-        return Kept(figures, [(step, loss) for step, loss in evaluations.all], saved, stops_early)
+        return Kept(figures, [(step, loss) for step, loss, _ in evaluations.all], saved, stops_early)
 
     def _move(self, own: Path, target: Path) -> None:
         with self._world.agreed(), reporting_failure(target):

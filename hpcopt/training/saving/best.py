@@ -1,4 +1,4 @@
-"""Which step had the lowest held-out loss, and whether the run still improves."""
+"""Which step did best on held-out data, and whether the run still improves."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,12 @@ class Evaluation(NamedTuple):
     step: int
     loss: float | None
     """None if it was not finite."""
+    reward: float | None = None
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """A reward comes first, and the loss decides between equal ones."""
+        return math.inf if self.reward is None else -self.reward, math.inf if self.loss is None else self.loss
 
 
 class Evaluations:
@@ -23,19 +29,18 @@ class Evaluations:
     def __init__(self, stored: Iterable[Sequence[Any]] = ()) -> None:
         self.all: list[Evaluation] = []
         self.best: Evaluation | None = None
-        """The earliest with the lowest loss."""
+        """The earliest with the lowest cost."""
         self.since_best = 0
-        for step, loss in stored:
-            self.add(step, loss)
+        for evaluation in stored:
+            self.add(*evaluation)
 
-    def add(self, step: int, loss: float | None) -> None:
+    def add(self, step: int, loss: float | None, reward: float | None = None) -> None:
         if self.all and self.all[-1].step == step:  # A final exchange has replaced that step's model.
             before = Evaluations(self.all[:-1])
             self.all, self.best, self.since_best = before.all, before.best, before.since_best
-        self.all.append(Evaluation(step, loss))
-        lowest = self.best.loss if self.best and self.best.loss is not None else math.inf
-        if loss is not None and loss < lowest:
-            self.best, self.since_best = self.all[-1], 0
+        self.all.append(new := Evaluation(step, loss, reward))
+        if loss is not None and (self.best is None or new.cost < self.best.cost):
+            self.best, self.since_best = new, 0
         else:
             self.since_best += 1
 

@@ -2,26 +2,35 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, pairwise, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
 from hpcopt.config.settings import Settings
-from hpcopt.data.batches.corpus import RunData
+from hpcopt.data.batches.corpus import RunData, TokenSequences
 from hpcopt.data.batches.shuffle import permutation, shuffled
 from hpcopt.data.read.examples import Tally
+from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.read.sources import find_files
 from hpcopt.data.rewards import BUILT_IN, Rewards
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
+from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.errors import InputError
 from hpcopt.inference.prompts import Prompt, Prompts
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
 from hpcopt.layout.buffers import counted
 from hpcopt.layout.spec import ModelSpec
+from hpcopt.plan.search.data_defaults import HELD_OUT_PROMPTS
+from hpcopt.store.hf.source import ModelSource
+from hpcopt.store.start import tokenizer_for
 
 MOST_PROMPTS = 200_000
 """Every rank holds them all, which no plan counts."""
+_SEARCHED_SEQUENCES = 4096
 
 
 @dataclass(frozen=True)
@@ -55,15 +64,67 @@ class PromptList:
         return TokenSequence(ids[:-1], ids[1:], np.array([0, len(ids) - 1], np.int32))
 
 
+class Task(NamedTuple):
+    policy: Policy
+    prompts: Sequence[Prompt]
+    """The held-out ones."""
+
+
+def _encoded(prompts: Prompts, reader: ExampleReader) -> Iterator[Prompt]:
+    for number, example in enumerate(reader, 1):
+        prompt = prompts.encode(number, example)
+        yield replace(prompt, columns=reader.row) if isinstance(reader.row, dict) else prompt
+
+
+def _scorable(prompt: Prompt, settings: Settings) -> Prompt:
+    if settings.reward and set(settings.reward) <= set(BUILT_IN) and prompt.reference is None:
+        raise prompt.place.error(
+            f"--reward {settings.reward[0]} needs the row's own answer. Name it with --completion-column."
+        )
+    return prompt
+
+
+def _split_off(prompts: Iterator[Prompt], held_out: TokenSequences) -> Iterator[Prompt]:
+    """Those that a held-out example starts with. A token file does not know which rows it was made from."""
+    sequences = (held_out[index] for index in range(min(len(held_out), _SEARCHED_SEQUENCES)))
+    examples = sorted(s.tokens[a:b].tolist() for s in sequences for a, b in pairwise(s.edges))
+    for prompt in takewhile(lambda _: examples, prompts):
+        place = bisect_left(examples, prompt.ids)
+        if place < len(examples) and examples[place][: len(prompt.ids)] == prompt.ids:
+            del examples[place]
+            yield prompt
+
+
+def held_out_task(source: ModelSource, settings: Settings, data: RunData) -> Task:
+    """For a run that does not train on prompts. Rewards need their text and columns, so the files are read again."""
+    Rewards(settings.reward)  # A fault in its file shows before any other work.
+    policy, found = Policy(source.name, source.spec, tokenizer_for(source, settings)), list[Prompt]()
+    policy.own_tokenizer.keep_date(data.date)
+    files = find_files(settings.eval_data or settings.data, Tally())
+    if files and len(data.held_out) and not is_prepared(files[0]):
+        prompts = Prompts(
+            policy, settings.restating(objective="sft"), files, None, reads_all=True, trains=True
+        )
+        rows = (row for row in _encoded(prompts, prompts.reader(Tally())) if len(row.ids) < settings.seq_len)
+        held = rows if settings.eval_data else islice(_split_off(rows, data.held_out), HELD_OUT_PROMPTS)
+        found = [_scorable(row, settings) for row in islice(held, MOST_PROMPTS)]
+    if not found:
+        raise InputError(
+            "--reward scores answers to held-out prompts, and this run has none that are shorter than --seq-len.",
+            "Name rows with prompts, not a token file, in --eval-data.",
+        )
+    return Task(policy, found)
+
+
 class PromptData(RunData):
     train: PromptList
     held_out: PromptList
 
     def __init__(self, policy: Policy, settings: Settings) -> None:
-        if not (settings.data and settings.reward):
-            raise InputError(
-                f"--objective {settings.objective} needs prompts and a reward.", "Give --data and --reward."
-            )
+        if settings.objective == "grpo" and not (settings.data and settings.reward):
+            raise InputError("--objective grpo needs prompts and a reward.", "Give --data and --reward.")
+        if not settings.data:
+            raise InputError("--on-policy needs prompts.", "Give --data.")
         Rewards(settings.reward)  # A fault in its file shows before any other work.
         self.policy, self.paths, self.sources, self._lines = policy, [], {}, list[str]()
         self.train = PromptList(self._read(settings, held_out=False), settings.seed)
@@ -81,16 +142,11 @@ class PromptData(RunData):
         flag, tally, rows = "--eval-data" if held_out else "--data", Tally(), list[Prompt]()
         files = find_files(settings.eval_data if held_out else settings.data, tally)
         prompts = Prompts(self.policy, settings, files, None, trains=not held_out)
-        reader, compares = prompts.reader(tally), all(name in BUILT_IN for name in settings.reward)
-        for number, example in enumerate(reader, 1):
-            if number > MOST_PROMPTS:
+        reader = prompts.reader(tally)
+        for prompt in _encoded(prompts, reader):
+            if len(rows) == MOST_PROMPTS:
                 raise InputError(f"{flag} holds more than {MOST_PROMPTS:,} prompts.", "Give a part of them.")
-            prompt = prompts.encode(number, example)
-            if compares and prompt.reference is None:
-                raise example.place.error(
-                    f"--reward {settings.reward[0]} needs the row's own answer. Name it with --completion-column."
-                )
-            rows.append(replace(prompt, columns=reader.row) if isinstance(reader.row, dict) else prompt)
+            rows.append(_scorable(prompt, settings))
         if not rows:
             raise InputError(
                 f"{flag} holds no prompts.", " ".join(tally.lines()) or "Name files that hold some."

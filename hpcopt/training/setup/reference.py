@@ -73,7 +73,7 @@ class _Pass:
             place = span.start + index
             return first.unshuffled(place) if place < len(first) else last.unshuffled(place - len(first))
 
-        return self._engine.score(read, span.size, self._engine.objective.reference_width)
+        return self._engine.score(read, span.size)
 
     def _read(self) -> Values:
         with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile), np.load(self._path) as file:

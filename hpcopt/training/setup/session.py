@@ -24,6 +24,7 @@ from hpcopt.engine.memory import Memory
 from hpcopt.engine.readers import Readers
 from hpcopt.engine.runner import Reader
 from hpcopt.engine.sizing import with_length
+from hpcopt.engine.teacher import Teacher
 from hpcopt.errors import DamagedFileError, InputError
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import counted
@@ -50,6 +51,7 @@ from hpcopt.store.start import (
     resuming_adapter,
     tokenizer_for,
 )
+from hpcopt.store.teacher import with_teacher
 from hpcopt.strategy.advice import describe_strategy
 from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Display
@@ -57,8 +59,9 @@ from hpcopt.system.watchdog import Watchdog
 from hpcopt.training.setup import branch, resume
 from hpcopt.training.setup.data_checks import check_branch_cuts_nothing, check_markers_are_trained
 from hpcopt.training.setup.planning import Planned, plan_resized, plan_run, return_freed_memory, take_plan
-from hpcopt.training.setup.prompt_data import Policy, PromptData
+from hpcopt.training.setup.prompt_data import Policy, PromptData, Task, held_out_task
 from hpcopt.training.setup.reference import compute_reference, inherited_reference
+from hpcopt.training.setup.teacher import load_teacher
 from hpcopt.training.setup.tokenising import RunTokens, remove_if_refused, tokenise
 from hpcopt.training.setup.warnings import setup_warnings
 
@@ -89,6 +92,8 @@ class Session:
     display: Display
     watchdog: Watchdog
     plan_figures: Figures
+    task: Task | None
+    """Where the run answers prompts."""
 
     @property
     def job(self) -> Job:
@@ -183,8 +188,11 @@ class _Setup:
         path, folder, watchdog = stack.enter_context(resume.lock_folder(settings, world))
         settings = self._resolve(settings.restating(output_dir=str(path.absolute())), path, folder)
         start = world.once(lambda: self._find_start(settings))
-        source = start.source
-        backend, settings, reason = open_device(start.settings, world, node)
+        source, rewards = start.source, tuple(map(located, settings.reward))
+        settings = world.once(
+            lambda: with_teacher(start.settings.restating(reward=rewards), source, weights=True)
+        )
+        backend, settings, reason = open_device(settings, world, node)
         # A run that cannot fit is refused before its data is tokenised, on which the batch then depends.
         job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
         remove_if_refused(folder, stack)
@@ -203,7 +211,10 @@ class _Setup:
         job, figures, warnings = planned
         ranks = Ranks.arrange(world, node, job.grid, job.group_ranks, job.spec.kv_heads, job.grad_sync_size)
         job, sequences = self._with_length(job, corpus, state)
+        task = self._task(job.settings, source, corpus)
         self._describe(job, start, corpus, sequences, backend, reason, figures)
+        if task and not job.settings.samples:
+            self._display.say(f"Rewards score the answers to {counted(len(task.prompts), 'held-out prompt')}")
         for warning in warnings:
             self._display.warn(warning)
         engine = self._build(RankSpec(job, ranks.position), ranks, node, backend)
@@ -237,7 +248,15 @@ class _Setup:
             self._display,
             watchdog,
             figures,
+            task,
         )
+
+    def _task(self, settings: Settings, source: ModelSource, data: RunData) -> Task | None:
+        if isinstance(data, PromptData):
+            return Task(data.policy, data.held_out.rows)
+        if not settings.reward:
+            return None
+        return self._world.once(lambda: held_out_task(source, settings, data))
 
     def _sized(
         self,
@@ -272,7 +291,7 @@ class _Setup:
             tokenizer = tokenizer_for(source, settings)
             tokenizer.keep_date(saved.state.date if saved else None)
             data = PromptData(Policy(source.name, source.spec, tokenizer), settings)
-            sized = settings.restating(reward=tuple(map(located, settings.reward)))
+            sized = settings
             if saved:
                 resume.check_same_data(data, saved)
             else:
@@ -381,6 +400,8 @@ class _Setup:
             say(f"  {line}")
         if source.name != TINY and source.reads_bytes(s.from_scratch):
             say("  it has no tokenizer.json, so text is read as bytes")
+        if s.teacher and job.teacher:
+            say(f"Teacher: {s.teacher}, {job.teacher.spec.parameters:,} parameters")
         for line in corpus.describe(sequences):
             say(line)
         threads = f", {counted(s.threads, 'thread')} a rank" if backend.on_host else ""
@@ -390,7 +411,7 @@ class _Setup:
             say(f"  with {switches}")
         say(describe_fit(figures))
         batch = counted(s.global_batch_size, s.batch_entry)
-        batch += f" x {s.num_generations} answers" if s.samples else ""
+        batch += f" x {counted(s.num_generations, 'answer')}" if s.samples else ""
         say(
             f"Schedule: {counted(s.max_steps or 0, 'step')}; global batch {batch} of {s.seq_len:,} tokens, "
             f"micro-batch {s.micro_batch_size}; {s.optimizer}, learning rate {s.learning_rate:g} ({s.lr_schedule})"
@@ -417,8 +438,10 @@ class _Setup:
     def _build(self, part: RankSpec, ranks: Ranks, node: Group, backend: Backend) -> Engine:
         with self._world.agreed():
             memory = self._stack.enter_context(closing(Memory(part.job, declare(part), backend)))
-        start_backend(backend, part, memory, self._world, node, self._display.warn)
-        engine = Engine(part, ranks, backend, memory)
+        start = partial(start_backend, world=self._world, node=node, warn=self._display.warn)
+        start(backend, part, memory)
+        teacher = Teacher(part.teacher, ranks, backend, memory, start) if part.teacher else None
+        engine = Engine(part, ranks, backend, memory, teacher)
         check_free_memory(backend, part, memory, self._world, self._display.warn)
         return engine
 
@@ -438,6 +461,7 @@ class _Setup:
         else:
             assert start.first
             engine.state.load_weights(start.first, readers)
+        load_teacher(engine, start)
         engine.strategy.start(checkpoint.state.step if checkpoint else 0, fresh_centre=checkpoint is None)
         return fingerprint
 

@@ -1,8 +1,8 @@
-"""Cross-entropy and the next token, over a shard of the vocabulary."""
+"""Cross-entropy, KL divergence and the next token, over a shard of the vocabulary."""
 
 import math
 
-from hpcopt.backend.cpu.kernels.language import Doubles, Floats, Ints, Task, kernel, share
+from hpcopt.backend.cpu.kernels.language import Doubles, Floats, Ints, Task, inline, kernel, round_up, share
 from hpcopt.backend.cpu.kernels.matrix import Matrix, up_to
 from hpcopt.backend.cpu.kernels.vectors import (
     cap_slope,
@@ -36,6 +36,17 @@ def logit_stats(task: Task, logits: Matrix, targets: Ints, first_token: int, sta
         stats[2 * row + 1] = lane_zero(logits[row, target]) if 0 <= target < logits.columns else 0.0
 
 
+@inline
+def _whole_log_sum_exp(stats: Floats, shards: int, rows: int, row: int) -> float:
+    peak, total = stats[2 * row], 0.0
+    for shard in range(shards):
+        peak = max(peak, stats[2 * (shard * rows + row)])
+    for shard in range(shards):
+        total += lane_zero(exp(stats[2 * (shard * rows + row)] - peak))
+    lse: float = peak + math.log(total)
+    return lse
+
+
 @kernel
 def cross_entropy(
     task: Task,
@@ -54,14 +65,9 @@ def cross_entropy(
 ) -> None:
     loss = 0.0
     for row in range(*share(task, logits.rows)):
-        peak, total, chosen = stats[2 * row], 0.0, 0.0
+        lse, chosen = _whole_log_sum_exp(stats, shards, logits.rows, row), 0.0
         for shard in range(shards):
-            peak = max(peak, stats[2 * (shard * logits.rows + row)])
-        for shard in range(shards):
-            at = 2 * (shard * logits.rows + row)
-            total += lane_zero(exp(stats[at] - peak))
-            chosen += stats[at + 1]
-        lse = peak + math.log(total)
+            chosen += stats[2 * (shard * logits.rows + row) + 1]
         loss += lse - chosen
         if differentiate:
             target, pull = targets[row] - first_token, 1.0 + 2.0 * z_weight * lse
@@ -77,6 +83,46 @@ def cross_entropy(
                 slope = cap_slope(at_target, cap) * factor if cap else splat(factor)
                 up_to(logits, target + 1)[row, target] = (exp(at_target - lse) * pull - 1.0) * slope
     losses[task.part] = loss
+
+
+@kernel
+def kl_divergence(
+    task: Task, p: Matrix, q: Matrix, p_stats: Floats, q_stats: Floats, shards: int, out: Floats
+) -> None:
+    for row in range(*share(task, p.rows)):
+        p_lse = _whole_log_sum_exp(p_stats, shards, p.rows, row)
+        q_lse, total = _whole_log_sum_exp(q_stats, shards, p.rows, row), to_fp64(splat(0.0))
+        for at in range(0, p.columns, LANES):
+            log_p = p[row, at] - p_lse
+            term = exp(log_p) * (log_p - (q[row, at] - q_lse))
+            total += to_fp64(where(first_lanes(p.columns - at), term, 0.0))
+        out[row] = lane_sum(total)
+
+
+@kernel
+def kl_gradient(
+    task: Task,
+    p: Matrix,
+    q: Matrix,
+    p_stats: Floats,
+    q_stats: Floats,
+    shards: int,
+    is_reversed: bool,
+    reverse: Floats,
+    scale: float,
+    cap: float,
+) -> None:
+    for row in range(*share(task, p.rows)):
+        p_lse = _whole_log_sum_exp(p_stats, shards, p.rows, row)
+        q_lse = _whole_log_sum_exp(q_stats, shards, p.rows, row)
+        for at in range(0, q.columns, LANES):
+            logit, log_q = p[row, at], q[row, at] - q_lse
+            log_p = logit - p_lse
+            pull = exp(log_p) * (log_p - log_q - reverse[row]) if is_reversed else exp(log_p) - exp(log_q)
+            pull = pull * (cap_slope(logit, cap) if cap else splat(1.0)) * scale
+            p[row, at] = where(first_lanes(q.columns - at), pull, 0.0)
+        for at in range(round_up(q.columns, LANES), p.columns, LANES):
+            p[row, at] = splat(0.0)
 
 
 @kernel

@@ -1,4 +1,4 @@
-// Cross-entropy and the next token, over one shard of the vocabulary.
+// Cross-entropy, KL divergence and the next token, over one shard of the vocabulary.
 #include "common.cuh"
 
 // Rows lie `pitch` apart, so the last vector of a row may end in padding.
@@ -56,6 +56,40 @@ KERNEL cross_entropy(T* logits, i64 pitch, i64 width, const int* targets, i64 fi
     EACH(k, V) x[k] = (__expf(x[k] - lse) * pull - (c + k == target ? 1.0f : 0.0f)) * cap_slope(x[k], cap);
     if (c + V <= width) store(logits + c, x * (float)scale);
     else EACH(k, V) if (c + k < width) put(logits + c + k, x[k] * (float)scale);
+  }
+}
+
+// A block for each row, here and in the next.
+KERNEL kl_divergence(const T* __restrict__ p, const T* __restrict__ q, i64 pitch, i64 width, const float* p_stats,
+                     const float* q_stats, i64 shards, float* out) {
+  const i64 row = blockIdx.x;
+  const float p_lse = whole_log_sum_exp(p_stats, shards, gridDim.x, row);
+  const float q_lse = whole_log_sum_exp(q_stats, shards, gridDim.x, row);
+  float total = 0;
+  _Pragma("unroll 2") ACROSS_ROW(c, width, V) {
+    const Floats<V> x = load<V>(p + row * pitch + c), y = load<V>(q + row * pitch + c);
+    EACH(k, V) total += c + k < width ? __expf(x[k] - p_lse) * ((x[k] - p_lse) - (y[k] - q_lse)) : 0.0f;
+  }
+  total = reduce_block(total, Sum());
+  if (threadIdx.x == 0) out[row] = total;
+}
+
+KERNEL kl_gradient(T* p, const T* __restrict__ q, i64 pitch, i64 width, i64 q_width, const float* p_stats,
+                   const float* q_stats, i64 shards, const float* reverse, double scale, double cap) {
+  const i64 row = blockIdx.x;
+  const float p_lse = whole_log_sum_exp(p_stats, shards, gridDim.x, row);
+  const float q_lse = whole_log_sum_exp(q_stats, shards, gridDim.x, row), kl = reverse ? reverse[row] : 0.0f;
+  p += row * pitch;
+  ACROSS_ROW(c, width, V) {
+    Floats<V> x = load<V>(p + c);
+    const Floats<V> y = c < q_width ? load<V>(q + row * pitch + c) : x;
+    EACH(k, V) {
+      const float log_p = x[k] - p_lse, log_q = y[k] - q_lse;
+      const float pull = reverse ? __expf(log_p) * (log_p - log_q - kl) : __expf(log_p) - __expf(log_q);
+      x[k] = c + k < q_width ? pull * cap_slope(x[k], cap) * (float)scale : 0.0f;
+    }
+    if (c + V <= width) store(p + c, x);
+    else EACH(k, V) if (c + k < width) put(p + c + k, x[k]);
   }
 }
 
