@@ -15,6 +15,7 @@ from benchmarks.measure import GIB, KEEP_MEMORY, SMOLLM2, run
 
 MODEL = f"{SMOLLM2}-Instruct"
 GOAL, EVAL_EVERY, MAX_NEW_TOKENS, HELD_OUT, ROWS = 0.8, 3, 16, 64, 864
+NAMES = ["Anna", "Ben", "Carl", "Dora", "Emma", "Finn", "Gina", "Hugo"]
 Rows = list[dict[str, str]]
 
 
@@ -33,8 +34,12 @@ class Curve:
 
 
 def questions() -> Rows:
-    pairs = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], ROWS)
-    return [{"prompt": f"Which is larger, {a} or {b}?", "answer": str(max(a, b))} for a, b in pairs]
+    pick, rows = random.Random(0), []
+    for _ in range(ROWS):
+        (a, b, c), ages, asked = pick.sample(NAMES, 3), pick.sample(range(10, 99), 3), pick.randrange(3)
+        facts = f"{a} is {ages[0]}, {b} is {ages[1]} and {c} is {ages[2]}."
+        rows.append({"prompt": f"{facts} How old is {(a, b, c)[asked]}?", "answer": str(ages[asked])})
+    return rows
 
 
 def ours(rows: Rows, folder: Path, curve: Curve) -> None:

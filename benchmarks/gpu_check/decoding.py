@@ -10,7 +10,7 @@ import numpy as np
 
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
-from hpcopt.inference.generate import decoding
+from hpcopt.inference.generate import Capacity, generating
 from hpcopt.inference.loaded import open_on_ranks
 
 
@@ -23,12 +23,16 @@ def _decode(run: str, tokens: int, without: str) -> tuple[float, list[np.ndarray
     world, seconds = Group.world(), []
     with (
         open_on_ranks(run, None, world, None) as model,
-        decoding(model, Settings.of(device="cuda"), 2, 2 + tokens, world, _refuse) as next_logits,
+        generating(
+            model, Settings.of(device="cuda"), Capacity(1, 2, 2 + tokens), world, _refuse
+        ) as generator,
     ):
-        logits = [next_logits([1, 2])]
+        slot = generator.cache.reserve(2 + tokens)
+        assert slot
+        logits = [generator.next_logits([(slot, [1, 2])])[0]]
         for _ in range(tokens):
             started = time.perf_counter()
-            logits.append(next_logits([int(logits[-1].argmax())]))
+            logits.append(generator.next_logits([(slot, [int(logits[-1].argmax())])])[0])
             seconds.append(time.perf_counter() - started)
     return 1 / statistics.median(seconds), logits
 

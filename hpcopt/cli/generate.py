@@ -17,7 +17,7 @@ from hpcopt.data.read.columns import COLUMN_SETTINGS
 from hpcopt.data.rewards import BUILT_IN
 from hpcopt.errors import EXIT_DONE, EXIT_RESUMABLE, InputError
 from hpcopt.inference.answering import BATCH_SIZE, AnswerRequest, Report, answer_files
-from hpcopt.inference.generate import continuation, decoding, encode_prompt
+from hpcopt.inference.generate import Capacity, continuation, encode_prompt, generating
 from hpcopt.inference.loaded import MACHINE_SETTINGS, open_on_ranks
 from hpcopt.inference.prompts import is_chat
 from hpcopt.inference.sampling import Sampling, as_text
@@ -130,9 +130,11 @@ def _generate(args: argparse.Namespace, sampling: Sampling, world: Group) -> Non
         limit = (
             "--max-new-tokens" if room == sampling.max_new_tokens else "the model's max_position_embeddings"
         )
-        with decoding(model, asked, len(prompt), len(prompt) + room, world, display.warn) as next_logits:
+        with generating(
+            model, asked, Capacity(1, len(prompt), len(prompt) + room), world, display.warn
+        ) as generator:
             tokens = continuation(
-                next_logits, prompt, replace(sampling, max_new_tokens=room), tokenizer.stop_tokens
+                generator, prompt, replace(sampling, max_new_tokens=room), tokenizer.stop_tokens
             )
             shown, counted = tee(tokens)
             for piece in chain(as_text(shown, tokenizer, () if chat else prompt), ["\n"]):

@@ -160,7 +160,7 @@ class Engine(Runner):
 
     def _over_gradients(self, key: Hashable, work: Callable[[], None]) -> None:
         """A call for each chunk, which make one graph where the gradients stay in place."""
-        if fits_graphs(self.part.job):
+        if fits_graphs(self.part.job) and not self.backend.on_host:
             self._graphs.run(key, work)
         else:
             work()

@@ -1,6 +1,6 @@
 """Continues prompts. Every rank of a TP group picks the same tokens from the same logits."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -22,9 +22,6 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.model.decode import Decoder, Feed, capped_rows, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
-
-NextLogits = Callable[[Sequence[int]], NDArray[np.float32]]
-"""Takes the prompt, and after that one token at a time."""
 
 PASS_TOKENS = 2048
 """Enough for matmuls at full rate. More prompts wait for the next pass."""
@@ -133,24 +130,15 @@ def generating(
         yield Generator(runner)
 
 
-@contextmanager
-def decoding(
-    model: TrainedModel, asked: Settings, prompt_tokens: int, positions: int, world: Group, warn: Warn
-) -> Iterator[NextLogits]:
-    """Collective. For one sequence."""
-    with generating(model, asked, Capacity(1, prompt_tokens, positions), world, warn) as generator:
-        slot = generator.cache.reserve(positions)
-        assert slot
-        yield lambda tokens: generator.next_logits([(slot, tokens)])[0]
-
-
 def continuation(
-    next_logits: NextLogits, prompt: Sequence[int], sampling: Sampling, stops: Collection[int]
+    generator: Generator, prompt: Sequence[int], sampling: Sampling, stops: Collection[int]
 ) -> Iterator[int]:
-    """Ends before a stop token, or after `sampling.max_new_tokens`."""
+    """Collective. Ends before a stop token, or after `sampling.max_new_tokens`."""
     random, fed = np.random.default_rng(sampling.seed), prompt
+    slot = generator.cache.reserve(len(prompt) + sampling.max_new_tokens)
+    assert slot
     for _ in range(sampling.max_new_tokens):
-        token = sampling.pick(next_logits(fed), random)
+        token = generator.next_tokens([(slot, fed)], sampling, [random])[0].token
         if token in stops:
             return
         yield token

@@ -19,7 +19,7 @@ _COLDEST = 1e-3
 class Pick(NamedTuple):
     token: int
     log_p: float
-    """At the temperature."""
+    """At the temperature, among all tokens."""
 
 
 def _picks(found: NDArray[np.float64], totals: NDArray[np.float64]) -> list[Pick]:
@@ -39,26 +39,57 @@ class Picker:
         own = self._backend.to_host(logits)
         return own if self._tp.size == 1 else np.concatenate(self._tp.allgather(own), axis=1)
 
-    def pick(self, logits: Array, sampling: Sampling, randoms: Sequence[np.random.Generator]) -> list[Pick]:
-        """Collective, and overwrites `logits`. Top-k and top-p need a sort, which the host does."""
-        if sampling.top_k or sampling.top_p < 1 or 0 < sampling.temperature < _COLDEST:
-            return [Pick(token, math.nan) for token in map(sampling.pick, self.joined(logits), randoms)]
-        ops, rows, first = self._backend.ops, np.arange(len(logits)), self._first_token
-        stats, picks = (each[: len(rows)] for each in self._arrays["decode.picks"])
-        if sampling.temperature not in (0, 1):
-            ops.combine(logits, 1 / sampling.temperature, logits)
+    def _totals(self, logits: Array) -> NDArray[np.float64]:
+        """Each shard's log-sum-exp of each row."""
         # Any numbers do as targets, since their logits are not read.
-        ops.logit_stats(logits, self._arrays["decode.places"][: len(rows)], first, stats)
-        check_finite(totals := self._of_shards(stats)[:, :, 0])
-        if not sampling.temperature:
-            ops.argmax(logits, first, picks)
-            found = self._of_shards(picks)
-            return _picks(found[found[:, :, 0].argmax(axis=0), rows], totals)
+        stats, targets = (
+            self._arrays["decode.picks"][0, : len(logits)],
+            self._arrays["decode.places"][: len(logits)],
+        )
+        self._backend.ops.logit_stats(logits, targets, self._first_token, stats)
+        return self._of_shards(stats)[:, :, 0]
+
+    def _uploaded(self, values: NDArray[np.float64]) -> Array:
+        self._backend.upload(np.array(values), own := self._arrays["decode.shares"][: len(values)])
+        return own
+
+    def _draw(
+        self, logits: Array, totals: NDArray[np.float64], numbers: Sequence[float]
+    ) -> NDArray[np.float64]:
+        """Each row's logit and token, for its number between 0 and 1."""
+        rows, (stats, picks) = np.arange(len(logits)), self._arrays["decode.picks"][:, : len(logits)]
         masses = np.exp(totals - totals.max(axis=0))
         ends = masses.cumsum(axis=0)
-        wanted = np.array([random.random() for random in randoms]) * ends[-1]
+        wanted = np.array(numbers) * ends[-1]
         shards = (ends <= wanted).sum(axis=0)
         within = np.clip(1 - (ends[shards, rows] - wanted) / masses[shards, rows], 0, 1 - 2**-40)
-        self._backend.upload(within, shares := self._arrays["decode.shares"][: len(rows)])
-        ops.draw_token(logits, first, stats, shares, picks)
-        return _picks(self._of_shards(picks)[shards, rows], totals)
+        self._backend.ops.draw_token(logits, self._first_token, stats, self._uploaded(within), picks)
+        return np.asarray(self._of_shards(picks)[shards, rows])
+
+    def pick(self, logits: Array, sampling: Sampling, randoms: Sequence[np.random.Generator]) -> list[Pick]:
+        """Collective, and overwrites `logits`."""
+        # Top-p of the top k needs their whole mass, and so a sort, which the host does.
+        if (sampling.top_k and sampling.top_p < 1) or 0 < sampling.temperature < _COLDEST:
+            return [Pick(token, math.nan) for token in map(sampling.pick, self.joined(logits), randoms)]
+        ops, picks = self._backend.ops, self._arrays["decode.picks"][1, : len(logits)]
+        if sampling.temperature not in (0, 1):
+            ops.combine(logits, 1 / sampling.temperature, logits)
+        check_finite(totals := self._totals(logits))
+        if not sampling.temperature:
+            ops.argmax(logits, self._first_token, picks)
+            found = self._of_shards(picks)
+            return _picks(found[found[:, :, 0].argmax(axis=0), np.arange(len(logits))], totals)
+        found = self._draw(logits, totals, [random.random() for random in randoms])
+        # Rejection sampling: a token that has too many above it is drawn again, from among those.
+        again = np.full(len(logits), sampling.top_k or sampling.top_p < 1, bool)
+        while again.any():
+            ops.keep_above(logits, self._uploaded(found[:, 0]), counts := picks.reshape(-1)[: len(logits)])
+            count, above = self._of_shards(counts).sum(axis=0), self._totals(logits)
+            mass = np.exp(np.logaddexp.reduce(above) - np.logaddexp.reduce(totals))
+            again &= count >= sampling.top_k if sampling.top_k else mass >= sampling.top_p
+            if again.any():
+                numbers = [
+                    random.random() if due else 0.0 for random, due in zip(randoms, again, strict=True)
+                ]
+                found[again] = self._draw(logits, above, numbers)[again]
+        return _picks(found, totals)

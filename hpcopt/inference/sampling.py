@@ -12,6 +12,7 @@ from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.errors import HpcoptError, InputError
 
 _UNFINISHED = "\ufffd"
+_CONTEXT = 16
 
 
 class LogitsError(HpcoptError):
@@ -69,13 +70,15 @@ def as_text(tokens: Iterable[int], tokenizer: Tokenizer, before: Sequence[int] =
 
     A token's text can depend on the one before, as in the space that opens a word; `before` is that context.
     """
-    ids, text = list(before), tokenizer.decode(before)
+    ids = list(before[-_CONTEXT:])
+    text = tokenizer.decode(ids)
     shown = len(text)
     for token in tokens:
         ids.append(token)
         text = tokenizer.decode(ids)
         if not text.endswith(_UNFINISHED) and len(text) > shown:
             yield text[shown:]
-            shown = len(text)
+            del ids[:-_CONTEXT]
+            shown = len(text := tokenizer.decode(ids))
     if len(text) > shown:
         yield text[shown:]

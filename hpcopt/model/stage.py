@@ -89,6 +89,9 @@ class Stage:
         self._stack = cast(tuple[Layer, ...], spec.stack)
         needs = stack_needs(part.shard, Tuning.of(settings))
         self._graphs, self._fits_graphs, self._decodes = Graphs(backend), fits_graphs(part.job), bool(cache)
+        self._fits_graphs &= (
+            self._decodes or settings.device != "cpu"
+        )  # Only there does a CPU wait for Python.
         self.stream = Stream(part, between_graphs(tp, self._graphs), arrays)
         tables = upload_rope_tables(spec, needs.ropes, backend, arrays["model.rope"]) if needs.ropes else {}
         linear = Linear(ops, settings, arrays)

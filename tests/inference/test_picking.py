@@ -30,16 +30,21 @@ def picked(world, sampling):
     }
     backend.start(workload, scratch, pytest.fail)
     picker = Picker(backend, world, own.start, arrays)
-    return picker.pick(np.tile(LOGITS[own.slice], (ROWS, 1)), sampling, [np.random.default_rng(1)] * ROWS)
+    randoms = [np.random.default_rng((1, row)) for row in range(ROWS)]
+    return [token for token, _ in picker.pick(np.tile(LOGITS[own.slice], (ROWS, 1)), sampling, randoms)]
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (2.0, 1.0), (0.8, 0.9), (0.0, 1.0)])
-def test_the_distribution(cluster, temperature, top_p):
-    sampling = Sampling(temperature=temperature, top_p=top_p)
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(0.8, 0, 0.7), (1.0, 0, 1.0), (2.0, 0, 1.0), (1.5, 6, 1.0), (1.0, 1, 1.0), (2.0, 9, 0.8), (0.0, 0, 1.0)],
+)
+def test_the_distribution(cluster, temperature, top_k, top_p):
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     [alone], (sharded, *others) = (cluster.run(ranks, picked, sampling) for ranks in (1, 3))
     assert others == [sharded] * 2 and np.mean(np.array(alone) != sharded) < 1e-3
     p = np.exp((LOGITS.astype(np.float64) - LOGITS.max()) / (temperature or 1e-9))
+    p *= (-LOGITS).argsort().argsort() < (top_k or len(p))
     likelier = np.array([p[p > each].sum() for each in p])
     p *= likelier < top_p * p.sum()
     expected, counts = ROWS * p / p.sum(), np.bincount(sharded, minlength=len(p))

@@ -13,7 +13,7 @@ from hpcopt.cli.main import main
 from hpcopt.comm.group import Group
 from hpcopt.config.settings import Settings
 from hpcopt.inference import evaluate as evaluation
-from hpcopt.inference.generate import continuation, decoding
+from hpcopt.inference.generate import Capacity, continuation, generating
 from hpcopt.inference.loaded import open_on_ranks
 from hpcopt.inference.sampling import Sampling
 from hpcopt.store.hf.export import export
@@ -46,9 +46,13 @@ def score(cluster, name, ranks=1, base=None, **values):
 def _logits(world, name, tokens, prompt, values):
     with (
         open_on_ranks(name, None, world) as model,
-        decoding(model, Settings.of(**values), prompt, len(tokens), world, print) as next_logits,
+        generating(model, Settings.of(**values), Capacity(1, prompt, len(tokens)), world, print) as generator,
     ):
-        return np.stack([next_logits(tokens[:prompt]), *(next_logits([token]) for token in tokens[prompt:])])
+        slot, fed = (
+            generator.cache.reserve(len(tokens)),
+            [tokens[:prompt], *([each] for each in tokens[prompt:])],
+        )
+        return np.stack([generator.next_logits([(slot, each)])[0] for each in fed])
 
 
 def logits(cluster, name, tokens, prompt=1, ranks=1, **values):
@@ -59,9 +63,11 @@ def logits(cluster, name, tokens, prompt=1, ranks=1, **values):
 def _greedy(world, name, prompt, count):
     with (
         open_on_ranks(name, None, world) as model,
-        decoding(model, Settings.of(**ON_CPU), len(prompt), len(prompt) + count, world, print) as next_logits,
+        generating(
+            model, Settings.of(**ON_CPU), Capacity(1, len(prompt), len(prompt) + count), world, print
+        ) as own,
     ):
-        return list(continuation(next_logits, prompt, Sampling(count), ()))
+        return list(continuation(own, prompt, Sampling(count), ()))
 
 
 def greedy(cluster, name, prompt, count):

@@ -1,20 +1,27 @@
 """A rank's share of the CPU as a device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from hpcopt.backend.base import DONE, Backend, Pending
+from hpcopt.backend.base import DONE, Backend, Call, Pending
 from hpcopt.backend.cpu import memory
 from hpcopt.backend.ops import Array
 from hpcopt.backend.providers import Candidate, Declined, choose_providers
 from hpcopt.backend.reference import ReferenceOps
 from hpcopt.backend.workload import Workload
 from hpcopt.layout.buffers import BF16
+
+_ONLY_LAUNCH = frozenset(
+    ("matmul", "rmsnorm", "head_norm", "rope", "swiglu", "cached_attention", "combine", "copy_block", "gather_rows",
+     "scatter_rows", "soft_cap", "add_bias")
+)  # fmt: skip
+"""The operations of decoding in which Python reads and writes no array."""
 
 
 def _fused(workload: Workload, scratch: Mapping[str, Array]) -> Any:
@@ -32,6 +39,17 @@ def _onednn(workload: Workload, scratch: Mapping[str, Array], fused: Callable[[]
     return OneDnnOps(open_library(), fused(), scratch["cpu.tiles"])
 
 
+def _capture(fused: Any, calls: Sequence[Call]) -> Call:
+    def only_launches(call: Any) -> bool:
+        return getattr(call.func, "__self__", None) is fused and call.func.__name__ in _ONLY_LAUNCH
+
+    steps: list[Call] = []
+    for recordable, group in groupby(calls, only_launches):
+        run = list(group)
+        steps += [fused.pool.record(run)] if recordable else run
+    return lambda: [step() for step in steps]
+
+
 class CpuBackend(Backend):
     name = "cpu"
     description = "CPU"
@@ -46,6 +64,7 @@ class CpuBackend(Backend):
             ("reference", ReferenceOps),
         ]
         self.ops, self.providers = choose_providers(self, workload, candidates, warn)
+        self.capture = partial(_capture, fused()) if "reference" not in self.providers.values() else None
 
     def allocate(self, nbytes: int) -> Array:
         return memory.allocate(nbytes)

@@ -9,9 +9,10 @@ from hpcopt.backend.cpu.blocking import cut_matmul
 from hpcopt.backend.cpu.fused_experts import FusedExperts
 from hpcopt.backend.cpu.fused_recurrent import FusedRecurrent
 from hpcopt.backend.cpu.pool import Pool
-from hpcopt.backend.cpu.scratch import PARTS_PER_THREAD
-from hpcopt.backend.cpu.target import MULTIPLIES_BF16
+from hpcopt.backend.cpu.scratch import BLOCK_INNER, PARTS_PER_THREAD, WIDE_COLUMNS
+from hpcopt.backend.cpu.target import LANES, MULTIPLIES_BF16, REGISTERS
 from hpcopt.backend.ops import (
+    DROPPED,
     AdamWStep,
     Array,
     AttentionArgs,
@@ -28,6 +29,9 @@ from hpcopt.layout.moments import MOMENT_BLOCK
 
 VALUES_PER_PART = 1 << 14
 """Less work than this is not worth a thread."""
+DOT_ROWS, FEW_ROWS = 3, REGISTERS // 8 * LANES
+STREAMED_WEIGHTS = 1 << 16
+STREAMED_INNER = (WIDE_COLUMNS // FEW_ROWS - 1) * BLOCK_INNER
 
 
 def _stacked(x: Array) -> tuple[Array, bool]:
@@ -45,7 +49,8 @@ class FusedOps(FusedExperts, FusedRecurrent):
         """With `pairs`, bf16 operands are multiplied as they are; otherwise they are widened first."""
         if workload.dtype not in KINDS:
             raise RuntimeError(f"this processor cannot convert {workload.dtype}")
-        self._run = Pool(library.load(), workload.threads).run
+        self.pool = Pool(library.load(), workload.threads)
+        self._run = self.pool.run
         self._threads, self._pairs = workload.threads, pairs
         self._most_parts = 1 if workload.threads == 1 else workload.threads * PARTS_PER_THREAD
         self._tiles, self._keys, self._d_keys, self._column_sums, self._sums = (
@@ -58,9 +63,37 @@ class FusedOps(FusedExperts, FusedRecurrent):
     def _paired(self, operand: Array) -> bool:
         return bool(self._pairs and operand.dtype == BF16)
 
+    def _streams(self, a: Array, weights: Array, *result: object) -> bool:
+        """False where `a` is too large, or the weights are too few to be worth it."""
+        paired = self._paired(a)
+        if not a.size or weights.size < STREAMED_WEIGHTS:
+            return False
+        if len(a) <= DOT_ROWS:
+            self._run("matmul_by_dots", self._parts(weights), a, weights, *result, self._tiles)
+        elif a.shape[1] <= (2 if paired else 1) * STREAMED_INNER:
+            self._run(
+                "matmul_transposed",
+                min(self._threads, self._parts(weights)),
+                paired,
+                a,
+                weights,
+                *result,
+                self._tiles,
+            )
+        else:
+            return False
+        return True
+
     def matmul(self, a: Array, b: Array, out: Array, scale: float = 1.0, accumulate: bool = False) -> None:
         (rows, columns), inner = out.shape, len(b)
         assert a.shape == (rows, inner) and b.shape[1] == columns
+        if (
+            rows <= FEW_ROWS
+            and has_rows(a)
+            and not has_rows(b)
+            and self._streams(a, b.T, out, scale, accumulate)
+        ):
+            return
         if rows and columns:
             left = (a, False) if has_rows(a) else (a.T, True)
             right = (b, False) if has_rows(b) else (b.T, True)
@@ -252,7 +285,9 @@ class FusedOps(FusedExperts, FusedRecurrent):
     ) -> None:  # fmt: skip
         parts, layout = min(self._most_parts, len(qkv) * heads.queries) or 1, (heads.kv, heads.dim)
         scores = window, heads.score_scale, heads.cap
-        self._run("cached_attention", parts, qkv, *layout, cache, rows.edges, *scores, out, lse, self._tiles)
+        self._run(
+            "cached_attention", parts, qkv, *layout, cache, rows.device_edges, *scores, out, lse, self._tiles
+        )
 
     def join_latent(
         self, queries: Array, keys_values: Array, shared: Array, qkv: Array, dim: int, interleaved: bool, inverse: bool
@@ -307,6 +342,9 @@ class FusedOps(FusedExperts, FusedRecurrent):
 
     def draw_token(self, logits: Array, first_token: int, stats: Array, shares: Array, drawn: Array) -> None:
         self._run("draw_token", self._parts(logits), logits, first_token, stats, shares, drawn)
+
+    def keep_above(self, logits: Array, floors: Array, counts: Array) -> None:
+        self._run("keep_above", self._parts(logits), logits, floors, DROPPED, counts)
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         self._run("argmax", self._parts(logits), logits, first_token, best)

@@ -2,11 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from hpcopt.backend.base import Call
 from hpcopt.backend.cpu import memory
 from hpcopt.backend.cpu.library import Kernel
 
@@ -51,23 +53,46 @@ class Pool:
     def __init__(self, kernels: Mapping[str, Kernel], threads: int) -> None:
         self.threads = threads
         self._kernels = kernels
+        self._recorded: list[tuple[int, bytes, int]] | None = None
         self._crew = _Crew(kernels, threads)
         weakref.finalize(self, self._crew.dismiss)
 
     def run(self, name: str, parts: int, *arguments: Any) -> None:
         """Calls the kernel once for each part, on whichever thread is free, and waits for all."""
-        kernel, crew = self._kernels[name], self._crew
+        kernel = self._kernels[name]
         packed = kernel.pack(*arguments)
-        if parts == 1:
+        if self._recorded is not None:
+            self._recorded.append((kernel.address, packed, parts))
+        elif parts == 1:
             kernel.entry(packed, 0, 1, 0)
-            return
+        else:
+            self._with_crew("launch", parts, kernel.address, np.frombuffer(packed, np.uint8))
+
+    def _with_crew(self, name: str, parts: int, *arguments: Any) -> None:
+        crew, launch = self._crew, self._kernels[name]
         crew.busy = True
         try:
             if not crew.wanted.is_set():
                 crew.wanted.set()
-            launch = self._kernels["launch"]
-            launch.entry(
-                launch.pack(crew.board, kernel.address, np.frombuffer(packed, np.uint8)), 0, parts, 0
-            )
+            launch.entry(launch.pack(crew.board, *arguments), 0, parts, 0)
         finally:
             crew.busy = False
+
+    def record(self, calls: Iterable[Call]) -> Call:
+        """Runs none of their kernels, and returns one call that runs them all. Their arrays must outlive it."""
+        recorded = self._recorded = []
+        try:
+            for call in calls:
+                call()
+        finally:
+            self._recorded = None
+        arguments = np.frombuffer(b"".join(packed for _, packed, _ in recorded), np.uint8)
+        starts = accumulate((len(packed) for _, packed, _ in recorded), initial=arguments.ctypes.data)
+        launches = np.array(
+            [(kernel, at, parts) for (kernel, _, parts), at in zip(recorded, starts, strict=False)]
+        )
+
+        def replay(kept: object = arguments) -> None:
+            self._with_crew("launch_all", 1, launches.astype(np.int64, copy=False), len(launches))
+
+        return replay

@@ -4,7 +4,7 @@ from hpcopt.backend.cuda.compiler import SUM_WARPS
 from hpcopt.backend.cuda.launch import VECTOR, WARP, Kernels, pitch, row_threads
 from hpcopt.backend.cuda.libraries import address
 from hpcopt.backend.cuda.scratch import CACHE_TILE
-from hpcopt.backend.ops import Array, CacheRows, DropoutMask, Heads, Nf4Matrix
+from hpcopt.backend.ops import DROPPED, Array, CacheRows, DropoutMask, Heads, Nf4Matrix
 from hpcopt.integers import ceil_div
 from hpcopt.layout.buffers import DType
 
@@ -281,6 +281,9 @@ class FusedLayers:
         self._on_logits(
             "draw_token", logits, len(logits), int(first_token), *map(address, (stats, shares, drawn))
         )
+
+    def keep_above(self, logits: Array, floors: Array, counts: Array) -> None:
+        self._on_logits("keep_above", logits, len(logits), address(floors), DROPPED, address(counts))
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         self._on_logits("argmax", logits, len(logits), int(first_token), address(best))

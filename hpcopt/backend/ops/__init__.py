@@ -10,6 +10,7 @@ from typing import Protocol
 
 from hpcopt.backend.ops.attention import AttentionArgs, AttentionOperations, CacheRows, Examples, Heads
 from hpcopt.backend.ops.core import (
+    DROPPED,
     GELU_CUBIC,
     GELU_LINEAR,
     NF4_BLOCK,
@@ -25,6 +26,7 @@ from hpcopt.backend.ops.experts import MOST_GROUPS, ExpertOperations, Gating, Gl
 from hpcopt.backend.ops.recurrent import RecurrentOperations
 
 __all__ = [
+    "DROPPED",
     "GELU_CUBIC",
     "GELU_LINEAR",
     "MOST_GROUPS",

@@ -49,6 +49,8 @@ class Nf4Matrix:
     """How far into a block the shard starts."""
 
 
+DROPPED = -1e30
+"""A logit that is never drawn. It is finite, so that a shard with no other still has a log-sum-exp."""
 GELU_LINEAR = (8 / np.pi) ** 0.5
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 """GELU's tanh form is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x^3)."""
@@ -253,6 +255,9 @@ class CoreOperations(Protocol):
 
         `stats` are this shard's, and each of `shares` is below 1.
         """
+
+    def keep_above(self, logits: Array, floors: Array, counts: Array) -> None:
+        """Counts in fp32 the fp32 logits that are above their row's fp64 floor. The others become `DROPPED`."""
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         """Each row of fp32 `best` [rows, 2] gets the largest logit of one vocabulary shard, and its token.

@@ -223,6 +223,10 @@ class CoreCases(CaseMaker):
             shares = (softmax.cumsum(axis=1) - softmax / 2)[np.arange(len(own)), picks]
             yield call("draw_token", values, first, stats, shares, self.fp32(self.tokens, 2))
 
+    def keep_above(self) -> Iterator[Case]:
+        logits = self.logits()[0].astype(FP32)
+        yield call("keep_above", logits, logits[:, 0].astype(np.float64), self.fp32(self.tokens))
+
     def argmax(self) -> Iterator[Case]:
         logits = self.logits()[0]
         for values in (logits, np.minimum(np.rint(logits.astype(FP32)), 2) - 9):  # ties, all below zero

@@ -3,6 +3,7 @@
 import numpy as np
 
 from hpcopt.backend.ops import (
+    DROPPED,
     GELU_CUBIC,
     GELU_LINEAR,
     NF4_BLOCK,
@@ -255,6 +256,10 @@ class LayerOps(ArrayOps):
         tokens = (sums <= shares[:, None] * sums[:, -1:]).sum(axis=1) + first_token
         drawn[:, 0] = self.xp.where(self._is_target(logits, tokens, first_token), wide(logits), 0).sum(axis=1)
         store(drawn[:, 1], tokens)
+
+    def keep_above(self, logits: Array, floors: Array, counts: Array) -> None:
+        store(counts, (kept := logits > floors[:, None]).sum(axis=1))
+        store(logits, self.xp.where(kept, logits, DROPPED))
 
     def argmax(self, logits: Array, first_token: int, best: Array) -> None:
         best[:, 0] = peaks = wide(logits).max(axis=1)

@@ -22,7 +22,7 @@ def _adamw_rate(s: "Settings") -> float:
         rate = 5e-4 * sqrt(narrowness) * sqrt(min(1.0, USUAL_RANK / s.lora_rank))
         return rate / 5 if s.in_pairs or s.objective == "grpo" else rate
     rate = 3e-4 * min(1.0, 4096 / s.facts.hidden) if s.from_scratch else 1e-4 * narrowness
-    return rate / 20 if s.in_pairs else rate / 10 if s.objective == "grpo" else rate
+    return rate / 20 if s.in_pairs else rate * 0.3 if s.objective == "grpo" else rate
 
 
 def _length(s: "Settings") -> float:

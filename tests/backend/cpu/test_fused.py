@@ -73,6 +73,18 @@ def test_matmul_across_block_edges(shape, long_axis, length, arithmetic, threads
 
 @seeded
 @given(
+    rows=st.sampled_from([1, 2, 3, 4, 15, 17, 32, 49, 64]),
+    weights=st.sampled_from([(64, 1100), (769, 97), (1536, 50), (3080, 23), (6144, 13), (6200, 11)]),
+    arithmetic=arithmetics,
+    threads=st.integers(1, 3),
+)
+def test_matmul_of_few_rows_with_many_weights(rows, weights, arithmetic, threads):
+    dtype, pairs = arithmetic
+    compare(["matmul"], dtype, threads, HEADS, Sizes((rows,), *weights), pairs=pairs)
+
+
+@seeded
+@given(
     lengths=st.lists(st.sampled_from([1, 3, 64, 129, 300]), min_size=1, max_size=3),
     window=st.sampled_from([0, 2, 17, 128, 200, 4096]),
     heads=st.sampled_from(

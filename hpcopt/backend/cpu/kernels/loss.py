@@ -150,6 +150,17 @@ def draw_token(
 
 
 @kernel
+def keep_above(task: Task, logits: Matrix, floors: Doubles, dropped: float, counts: Floats) -> None:
+    for row in range(*share(task, logits.rows)):
+        floor, count = splat(floors[row]), splat(0.0)
+        for at in range(0, logits.columns, LANES):
+            logit = where(first_lanes(logits.columns - at), logits[row, at], -math.inf)
+            count += where(floor < logit, 1.0, 0.0)
+            logits[row, at] = where(floor < logit, logit, dropped)
+        counts[row] = lane_sum(count)
+
+
+@kernel
 def argmax(task: Task, logits: Matrix, first_token: int, best: Floats) -> None:
     for row in range(*share(task, logits.rows)):
         peak, column = -math.inf, 0

@@ -77,7 +77,7 @@ def _copy_across(
 
 
 @subroutine
-def _pack(
+def pack(
     paired: bool, b: Matrix, flipped: bool, first: int, left: int, inner: int, columns: int, panels: Floats,
     spare: Floats,
 ) -> None:  # fmt: skip
@@ -92,18 +92,23 @@ def _pack(
         transpose(spare, BLOCK_INNER, to, PANEL, LANES, (inner + 1) // 2 if paired else inner)
 
 
+@inline
+def is_used_in_place(paired: bool, a: Matrix, inner: int) -> bool:
+    if paired:
+        return a.kind != KIND_FP32 and a.stride % 2 == 0 and inner % 2 == 0
+    return a.kind == KIND_FP32
+
+
 @subroutine
-def _rows_of(
+def rows_of(
     paired: bool, a: Matrix, flipped: bool, top: int, first: int, rows: int, inner: int, spare: Floats
 ) -> tuple[Floats, int, int]:
     """A block of `a` as `product` takes it, with its steps along the rows and along the inner axis."""
     if flipped:
         _copy_across(paired, a, first, top, inner, rows, spare, BLOCK_ROWS)
         return spare, 1, BLOCK_ROWS
-    if a.kind == KIND_FP32 and not paired:
-        return floats(a, top, first), a.stride, 1
-    if paired and a.kind != KIND_FP32 and a.stride % 2 == 0 and inner % 2 == 0:
-        return pairs(a, top, first), a.stride // 2, 1
+    if is_used_in_place(paired, a, inner):
+        return (pairs(a, top, first), a.stride // 2, 1) if paired else (floats(a, top, first), a.stride, 1)
     _copy_along(paired, a, top, first, rows, inner, spare)
     return spare, BLOCK_INNER, 1
 
@@ -159,10 +164,10 @@ def matmul(
         for piece in range(pieces if rows > 0 else 0):
             first = piece * depth
             inner, adding = min(depth, total_inner - first), piece > 0 or (direct and accumulate != 0)
-            _pack(paired, b, b_flipped, first, left, inner, columns, panels, spare)
+            pack(paired, b, b_flipped, first, left, inner, columns, panels, spare)
             for row in range(0, rows, BLOCK_ROWS):
                 count = min(BLOCK_ROWS, rows - row)
-                some, by_row, by_inner = _rows_of(paired, a, a_flipped, top + row, first, count, inner, spare)
+                some, by_row, by_inner = rows_of(paired, a, a_flipped, top + row, first, count, inner, spare)
                 if direct:
                     c, step = floats(out, top + row, left), out.stride
                 else:

@@ -13,6 +13,7 @@ from hpcopt.backend.cpu.kernels.language import (
     INT,
     VOID,
     Bytes,
+    Longs,
     Task,
     Value,
     call,
@@ -88,16 +89,31 @@ def _do_part(board: Bytes, thread: int) -> bool:
     return True
 
 
+@inline
+def _launch(board: Bytes, function: int, arguments: int, parts: int, thread: int) -> None:
+    if parts == 1:
+        _enter(function, arguments, 0, 1, thread)
+        return
+    _write(board, FUNCTION, function)
+    _write(board, ARGUMENTS, arguments)
+    _write(board, PARTS, parts)
+    _write(board, UNFINISHED, parts)
+    _write(board, UNCLAIMED, parts)
+    while _read(board, UNFINISHED) > 0:
+        if not _do_part(board, thread):
+            _give_way()
+
+
 @kernel
 def launch(task: Task, board: Bytes, function: int, arguments: Bytes) -> None:
-    _write(board, FUNCTION, function)
-    _write(board, ARGUMENTS, _address(arguments))
-    _write(board, PARTS, task.parts)
-    _write(board, UNFINISHED, task.parts)
-    _write(board, UNCLAIMED, task.parts)
-    while _read(board, UNFINISHED) > 0:
-        if not _do_part(board, task.thread):
-            _give_way()
+    _launch(board, function, _address(arguments), task.parts, task.thread)
+
+
+@kernel
+def launch_all(task: Task, board: Bytes, launches: Longs, count: int) -> None:
+    """One after another. Each is a function, the address of its arguments, and its parts."""
+    for at in range(0, 3 * count, 3):
+        _launch(board, launches[at], launches[at + 1], launches[at + 2], task.thread)
 
 
 @kernel

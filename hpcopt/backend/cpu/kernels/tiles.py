@@ -37,8 +37,10 @@ def _place(builder: Value, pointer: Value, step: Value, row: Value | int, column
 class _Product:
     """Writes the instructions for some rows and columns of `product`."""
 
-    def __init__(self, builder: Value, multiply: Callable[..., Value], *operands: Value) -> None:
-        self.builder, self.multiply = builder, multiply
+    def __init__(
+        self, builder: Value, multiply: Callable[..., Value], streams: bool, *operands: Value
+    ) -> None:
+        self.builder, self.multiply, self.streams = builder, multiply, streams
         self.a, self.a_row, self.a_inner, self.b, self.b_step, self.c, self.c_step = operands[:7]
         self.rows, self.inner, self.columns, self.scale, self.accumulate = operands[7:]
 
@@ -64,6 +66,10 @@ class _Product:
                 _place(builder, a, self.a_inner, loop.index),
                 _place(builder, self.b, self.b_step, loop.index),
             )
+            if self.streams:  # As much as this step reads, of the rows that follow.
+                prefetch(
+                    builder, _place(builder, _place(builder, a, self.a_row, 16), I64(height), loop.index)
+                )
             right = [load(builder, b_k, I64(vector * LANES)) for vector in range(vectors)]
             for (row, vector), total in zip(cells, sums, strict=True):
                 if vector == 0:
@@ -89,20 +95,22 @@ class _Product:
                         store_some(builder, pointer, lanes, value)
 
 
-def _strip(vectors: int, *heights: int) -> Callable[..., Any]:
+def _strip(vectors: int, *heights: int, streams: bool = False) -> Callable[..., Any]:
     @instruction(VOID, INT, FLOATS, INT, INT, FLOATS, INT, FLOATS, INT, INT, INT, INT, FLOAT, INT)
     def emit(builder: Value, paired: Value, *operands: Value) -> None:
         either(
             builder,
             builder.icmp_signed("!=", paired, I64(0)),
-            lambda: _Product(builder, dot, *operands).strip(vectors, heights),
-            lambda: _Product(builder, fma, *operands).strip(vectors, heights),
+            lambda: _Product(builder, dot, streams, *operands).strip(vectors, heights),
+            lambda: _Product(builder, fma, streams, *operands).strip(vectors, heights),
         )
 
     return emit
 
 
 _wide, _narrow = _strip(PANEL_VECTORS, 6, 4, 1), _strip(1, 16 if REGISTERS > 16 else 12, 8, 1)
+_streaming_one = _strip(1, 12, 1, streams=True)
+_streaming_two = _strip(2, REGISTERS * 3 // 8, 1, streams=True)
 
 
 @subroutine
@@ -137,6 +145,28 @@ def product(
                 paired, a, a_row, a_inner, right, b_step, out, c_step, rows, inner, left, scale, accumulate
             )
             done += LANES
+
+
+@subroutine
+def streaming_product(
+    paired: bool,
+    a: Floats,
+    a_row: int,
+    panel: Floats,
+    c: Floats,
+    rows: int,
+    inner: int,
+    columns: int,
+    accumulate: int,
+) -> None:
+    """As `product`, for an `a` that comes from memory. `panel` and `c` have whole vectors, and rows of PANEL."""
+    inner = (inner + 1) // 2 if paired else inner
+    for done in range(0, columns, 2 * LANES):
+        right, out = advance(panel, done), advance(c, done)
+        if columns - done > LANES:
+            _streaming_two(paired, a, a_row, 1, right, PANEL, out, PANEL, rows, inner, LANES, 1.0, accumulate)
+        else:
+            _streaming_one(paired, a, a_row, 1, right, PANEL, out, PANEL, rows, inner, LANES, 1.0, accumulate)
 
 
 @instruction(VOID, FLOATS, INT, FLOATS, INT)

@@ -121,6 +121,20 @@ KERNEL draw_token(const T* __restrict__ logits, i64 pitch, i64 width, i64 first_
   drawn[2 * row + 1] = first_token + column;
 }
 
+// A block for each row. No row is padded.
+KERNEL keep_above(T* logits, i64 pitch, i64 width, const double* floors, double dropped, float* counts) {
+  const float floor = floors[blockIdx.x];
+  logits += blockIdx.x * pitch;
+  float count = 0;
+  ACROSS_ROW(c, width, V) {
+    Floats<V> x = load<V>(logits + c);
+    EACH(k, V) count += x[k] > floor, x[k] = x[k] > floor ? x[k] : (float)dropped;
+    store(logits + c, x);
+  }
+  count = reduce_block(count, Sum());
+  if (threadIdx.x == 0) counts[blockIdx.x] = count;
+}
+
 // A block for each row. Columns are negated, so that the largest is the first.
 KERNEL argmax(const T* __restrict__ logits, i64 pitch, i64 width, i64 first_token, float* best) {
   const i64 row = blockIdx.x;
