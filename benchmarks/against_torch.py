@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -128,8 +128,8 @@ def final(entrants: dict[str, Tried], cores: int, rounds: int) -> dict[str, floa
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
-def try_peers(trial: Trial, compiled: bool) -> dict[str, list[Tried]]:
-    peers = {precision: try_each("PyTorch", precision, trial.theirs(precision)) for precision in PRECISIONS}
+def try_peers(trial: Trial, compiled: bool, precisions: list[str]) -> dict[str, list[Tried]]:
+    peers = {precision: try_each("PyTorch", precision, trial.theirs(precision)) for precision in precisions}
     if compiled:
         faster = max(peers, key=lambda precision: fastest(peers[precision]).result.tokens_per_s)
         peers[faster] += try_each("PyTorch", faster, trial.theirs(faster, compiled=True))
@@ -137,12 +137,9 @@ def try_peers(trial: Trial, compiled: bool) -> dict[str, list[Tried]]:
 
 
 def compare(trial: Trial, args: argparse.Namespace) -> None:
-    mine = {precision: try_each("hpcopt", precision, trial.ours(precision)) for precision in PRECISIONS}
+    mine = {precision: try_each("hpcopt", precision, trial.ours(precision)) for precision in args.precisions}
     entrants = {precision: fastest(tried) for precision, tried in mine.items()}
-    if trial.method == "lora":
-        like_lora = list(replace(trial, method="qlora").ours("bf16"))[mine["bf16"].index(entrants["bf16"])]
-        (entrants["qlora"],) = try_each("QLoRA", "bf16", iter([like_lora]))
-    if peers := try_peers(trial, args.compile) if args.peer else {}:
+    if peers := try_peers(trial, args.compile, args.precisions) if args.peer else {}:
         entrants["peer"] = fastest(*peers.values())
     speeds = final(entrants, trial.cores, args.rounds)
     if peers:
@@ -150,12 +147,9 @@ def compare(trial: Trial, args: argparse.Namespace) -> None:
     for precision, tried in peers.items():
         memory = mine[precision][0].result.peak_bytes / tried[0].result.peak_bytes
         print(f"  {precision}: {memory:.2f}x eager PyTorch's memory on one rank")
-    print(f"  our bf16 over our fp32: {speeds['bf16'] / speeds['fp32']:.2f}x")
-    if "qlora" in speeds:
-        print(f"  QLoRA over LoRA, in bf16: {speeds['qlora'] / speeds['bf16']:.0%}")
-    trained = mine["fp32"][0].result.summary["trainable_parameters"]
+    trained = fastest(*mine.values()).result.summary["trainable_parameters"]
     gflop = flops_per_token(find_model(SMOLLM2, weights=True).spec, trained) / 1e9
-    for precision in PRECISIONS:
+    for precision in mine:
         print(
             f"  {precision}: {speeds[precision] * gflop / speeds[f'{precision} matmul']:.0%} of our matmul rate"
         )
@@ -168,13 +162,14 @@ def main() -> None:
         "--rounds", type=int, default=3, help="runs of the fastest layouts, which give the ratios"
     )
     parser.add_argument("--methods", nargs="+", choices=["full", "lora"], default=["full", "lora"])
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
     parser.add_argument("--peer", action=switch, default=True, help="run PyTorch too")
     parser.add_argument(
         "--compile", action=switch, default=True, help="and compile it, in its faster precision"
     )
     args = parser.parse_args()
     cores = len(usable_cores())
-    for precision in PRECISIONS if args.peer else ():
+    for precision in args.precisions if args.peer else ():
         own, theirs = own_rate(cores, precision) / 1e9, torch_rate(precision) / 1e9
         print(
             f"a large matmul in {precision} on {cores} cores, GFLOP/s: hpcopt {own:.0f}, PyTorch {theirs:.0f}"

@@ -16,6 +16,8 @@ from benchmarks.measure import GIB, KEEP_MEMORY, SMOLLM2, run
 MODEL = f"{SMOLLM2}-Instruct"
 GOAL, EVAL_EVERY, MAX_NEW_TOKENS, HELD_OUT, ROWS = 0.8, 3, 16, 64, 864
 NAMES = ["Anna", "Ben", "Carl", "Dora", "Emma", "Finn", "Gina", "Hugo"]
+PEER_PROMPTS = 2
+"""Of a micro-batch. More take far more memory."""
 Rows = list[dict[str, str]]
 
 
@@ -89,8 +91,8 @@ def peer(rows: Rows, folder: Path, curve: Curve) -> None:
     config = GRPOConfig(
         str(folder / "peer"),
         num_generations=s.num_generations,
-        per_device_train_batch_size=s.micro_batch_size * s.num_generations,
-        gradient_accumulation_steps=s.global_batch_size // s.micro_batch_size,
+        per_device_train_batch_size=PEER_PROMPTS * s.num_generations,
+        gradient_accumulation_steps=s.global_batch_size // PEER_PROMPTS,
         max_completion_length=MAX_NEW_TOKENS,
         max_steps=s.max_steps,
         learning_rate=s.learning_rate,

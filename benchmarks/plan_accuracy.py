@@ -1,6 +1,6 @@
 """Sets plans beside real runs: peak resident memory, and step time after calibration.
 
-python -m benchmarks.plan_accuracy [--only NAME...] [--folder DIR]
+python -m benchmarks.plan_accuracy [--only NAME...] [--precision bf16] [--turns 3]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from benchmarks.families import SHAPES
@@ -22,6 +23,7 @@ RUNS = {
     "full": (1, "--global-batch-size 1"),
     "lora-short": (1, f"--global-batch-size 1 --method lora {_ATTENTION} --seq-len 32"),
     "qlora-saving": (1, f"--global-batch-size 1 --method qlora {_ATTENTION} --save-every 2 --val-split 0.1"),
+    "qlora-recompute": (1, "--global-batch-size 2 --method qlora --recompute 3"),
     "offload-activations": (1, "--global-batch-size 1 --offload-activations"),
     "experts": (1, "--global-batch-size 2 --micro-batch-size 1 --from-scratch --model {folder}/experts.json"),
     "zero1": (2, "--global-batch-size 2 --zero-stage 1"),
@@ -62,17 +64,10 @@ def write_text(path: Path) -> None:
     path.write_text(" ".join(random.Random(0).choices(WORDS.split(), k=20 * SEQ_LEN)))
 
 
-def calibrate(folder: Path, ranks: int) -> Path:
-    """Again, as a user would, where the plan calls the calibration noise."""
-    path = folder / f"bench-{ranks}.json"
-    for _ in range(3):
-        if (
-            path.exists()
-            and not plan_for("--device", "cpu", "--ranks", ranks, "--calibration", path)["warnings"]
-        ):
-            break
-        path.unlink(missing_ok=True)
-        hpcopt(ranks, "bench", "compute", *["comm"] * (ranks > 1), "--iters", 21, "--output", path)
+def calibrate(folder: Path, ranks: int, precision: str) -> Path:
+    """Right before each run, since a shared machine's speed drifts."""
+    flags = "--iters", 11, "--precision", precision, "--output", (path := folder / "bench.json")
+    hpcopt(ranks, "bench", "compute", *["comm", "--min-bytes", "1MiB"] * (ranks > 1), *flags)
     return path
 
 
@@ -85,49 +80,48 @@ def _flags(words: str, folder: Path) -> dict[str, str]:
     return {f"--{name}": value.format(folder=folder) for name, _, value in pairs}
 
 
-def compare(name: str, model: str, folder: Path) -> str:
+def _turn(name: str, args: argparse.Namespace, folder: Path) -> tuple[float, ...]:
     ranks, words = RUNS[name]
-    given = {"--model": model, "--data": f"{folder}/text.txt"} | _flags(USUAL, folder) | _flags(words, folder)
+    given = (
+        {"--model": args.model, "--data": f"{folder}/text.txt"}
+        | _flags(USUAL, folder)
+        | _flags(words, folder)
+    )
     flags: list[object] = [word for pair in given.items() for word in pair if word]
-    flags += ["--ranks", ranks, "--calibration", calibrate(folder, ranks), "--output", folder / "plan.h5"]
-    plan = plan_for(*flags)
+    flags += ["--ranks", ranks, "--precision", args.precision, "--output", folder / "plan.h5"]
+    plan = plan_for(*flags, "--calibration", calibrate(folder, ranks, args.precision))
     with tempfile.TemporaryDirectory(dir=folder) as run:
         hpcopt(ranks, "train", "--plan", folder / "plan.h5", "--output-dir", run)
         summary = json.loads(Path(run, "summary.json").read_text())
         metrics = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
     peak = max(rank["peak_bytes"] for rank in summary["ranks"])
     worst = max((rank["planned_bytes"] / rank["peak_bytes"] - 1 for rank in summary["ranks"]), key=abs)
-    # The first step also pays for touching every page, and other programs only ever add time.
-    seconds = min(line["step_s"] for line in metrics[1:])
-    cells = (
-        name,
-        f"{plan['peak_bytes'] / 2**20:,.0f}",
-        f"{peak / 2**20:,.0f}",
-        f"{worst:+.1%}",
-        f"{plan['step_s']:.2f}",
-        f"{seconds:.2f}",
-        f"{plan['step_s'] / seconds - 1:+.0%}",
-        " ".join(f"{(rank['peak_bytes'] - rank['buffer_bytes']) / 2**20:.0f}" for rank in summary["ranks"]),
-    )
-    return f"| {' | '.join(cells)} |"
+    seconds = median(line["step_s"] for line in metrics[1:])  # The first step also touches every page.
+    return peak / 2**20, worst, seconds, plan["step_s"] / seconds - 1
+
+
+def compare(name: str, args: argparse.Namespace, folder: Path) -> str:
+    peaks, worst, seconds, errors = zip(*(_turn(name, args, folder) for _ in range(args.turns)), strict=True)
+    cells = name, f"{median(peaks):,.0f}", f"{max(worst, key=abs):+.1%}", f"{median(seconds):.2f}"
+    return f"| {' | '.join(cells)} | {median(errors):+.0%} | {min(errors):+.0%} to {max(errors):+.0%} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--only", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--folder", type=Path, help="keeps the calibrations, for another call")
+    parser.add_argument("--precision", default="bf16")
+    parser.add_argument("--turns", type=int, default=3)
     args = parser.parse_args()
-    titles = "run, planned MiB, peak MiB, worst rank's error, planned s, step s, error, runtime MiB by rank"
+    titles = "run, peak MiB, its plan's error, step s, its plan's error, over the turns"
     print(f"| {titles.replace(', ', ' | ')} |\n|{'---|' * len(titles.split(', '))}")
     with tempfile.TemporaryDirectory() as temporary:
-        folder = args.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = Path(temporary)
         write_text(folder / "text.txt")
         for name, config in CONFIGS.items():
             (folder / f"{name}.json").write_text(json.dumps(config))
         for name in args.only:
-            print(compare(name, args.model, folder), flush=True)
+            print(compare(name, args, folder), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sets plans for GPUs beside what others have published. Nothing is run; docs/planner.md names the sources.
+"""Sets plans for GPUs beside what others have published. Nothing is run; docs/performance.md names the sources.
 
 python -m benchmarks.published_plans
 """

@@ -73,7 +73,7 @@ def distill(folder: Path) -> None:
     """The rows' answers are sampled from the teacher, so both runs learn from it."""
     rows = [{"prompt": row["prompt"], "age": row["answer"]} for row in questions()[: HELD_OUT + 256]]
     asked, answers = _write(folder / "asked.jsonl", rows), folder / "answers.jsonl"
-    length = "--max-new-tokens", 32
+    length = "--max-new-tokens", 128  # Few are cut off, whose end fine-tuning would learn.
     run(
         *HPCOPT,
         "generate",

@@ -54,7 +54,7 @@ def assemble(kit: Path, python: str, machine: str) -> None:
             ROOT / package, kit / "source" / package, ignore=shutil.ignore_patterns("__pycache__")
         )
     shutil.copy(Path(__file__).with_name("run.sh"), kit)
-    shutil.copy(ROOT / "docs" / "gpu-check.md", kit / "README.md")
+    shutil.copy(ROOT / "benchmarks" / "gpu_check" / "README.md", kit / "README.md")
     (kit / "requirements.txt").write_text("\n".join(needed) + "\n")
     (kit / "built-for").write_text(f"{python} {machine}\n")
 

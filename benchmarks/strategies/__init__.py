@@ -1,1 +1,1 @@
-"""The experiments of docs/strategies.md."""
+"""The experiments with strategies in docs/performance.md."""

@@ -133,7 +133,8 @@ def _show_setting(name: str, value: Any) -> str:
         return OPTIONS[name].default_text or "none"
     if isinstance(value, bool):
         return "on" if value else "off"
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    values = value if isinstance(value, tuple) else [value]
+    return " ".join(f"{each:.6g}" if isinstance(each, float) else str(each) for each in values)
 
 
 def _in_effect(name: str, run: Run) -> Iterator[tuple[str, dict[str, str]]]:

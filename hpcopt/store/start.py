@@ -117,8 +117,6 @@ class Start:
             shown = " ".join(texts.get(token, f"id:{token}") for token in rows[:_TOKENS_SHOWN])
             more = " ..." if len(rows) > _TOKENS_SHOWN else ""
             yield f"it also trains the rows of {counted(len(rows), 'token')}: {shown}{more}"
-        elif self.first and _typed_auto(settings):
-            yield "--train-tokens auto found no marker in the data that the model has not learnt"
 
 
 def _typed_auto(settings: Settings) -> bool:

@@ -17,7 +17,7 @@ SLOW_LINK_CHOICES: list[tuple[dict[str, Any], float]] = [
     ({"strategy": "easgd", "compress": "int4", "overlap": 1}, 0.036),
     ({"strategy": "easgd", "compress": "topk", "overlap": 1}, 0.036),
 ]
-"""Settings for a slow link, each with its held-out loss above sync's in docs/strategies.md. The least first.
+"""Settings for a slow link, each with its held-out loss above sync's in docs/performance.md. The least first.
 
 int4 with overlap has no such figure, and borrows that of topk, which sends less.
 """

@@ -28,7 +28,7 @@ _TUNED_FOR_MUON: dict[str, dict[str, Any]] = {
     "none": {"sync_every": 2, "outer_learning_rate": 0.65, "outer_momentum": 0.65, "momentum": 0.75},
     "topk": {"outer_momentum": 0.6, "momentum": 0.7, "topk_fraction": 0.09},
 }
-"""docs/strategies.md says how these were found. Quantised exchanges take those of plain ones."""
+"""docs/performance.md has the runs that found these. Quantised exchanges take those of plain ones."""
 
 
 def _pieces(settings: StrategyConfig, size: int, chunk: int) -> tuple[int, int]:

@@ -87,13 +87,13 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
                 task, completed=done, total=total, text=f"{done / max(1, total):.0%}"
             )
         return
-    printed = time.monotonic()
+    printed, shown = time.monotonic(), "0%"
 
     def log(done: int, total: int) -> None:
-        nonlocal printed
-        if time.monotonic() - printed >= _LOG_SECONDS:
-            printed = time.monotonic()
-            _print(f"{title}: {done / max(1, total):.0%}", sys.stderr)
+        nonlocal printed, shown
+        if time.monotonic() - printed >= _LOG_SECONDS and (share := f"{done / max(1, total):.0%}") != shown:
+            printed, shown = time.monotonic(), share
+            _print(f"{title}: {share}", sys.stderr)
 
     yield log
 

@@ -7,7 +7,12 @@ from hpcopt.cli import reference
 from hpcopt.cli.main import COMMANDS, parser_of
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("benchmarks/*/*.md"),
+]
 
 
 def test_the_page_of_flags_is_current():

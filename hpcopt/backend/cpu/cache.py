@@ -36,8 +36,8 @@ def _roots() -> Iterator[Path]:
 
 def _read(path: Path) -> bytes | None:
     with suppress(OSError):
-        stored = path.read_bytes()
-        digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+        whole = path.read_bytes()
+        digest, content = whole[:_DIGEST_BYTES], whole[_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() == digest:
             return content
     return None
@@ -79,20 +79,24 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
+def _paths(key: str) -> Iterator[Path]:
+    return (root / "kernels" / key / "kernels.bin" for root in _roots())
+
+
+def stored(key: str) -> bytes | None:
+    return next(filter(None, map(_read, _paths(key))), None)
+
+
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` returned for this key before, or returns now."""
-
-    def paths() -> Iterator[Path]:
-        return (root / "kernels" / key / "kernels.bin" for root in _roots())
-
-    if content := next(filter(None, map(_read, paths())), None):
+    if content := stored(key):
         return content
     # A folder may be writable and yet over its quota, so a failed write moves on to the next.
-    for path in paths():
+    for path in _paths(key):
         if _writable(path.parent):
             with _locked(path.with_name("lock")):
-                if stored := _read(path):
-                    return stored
+                if found := _read(path):
+                    return found
                 if _write(path, content := content or make()):
                     return content
     return content or make()

@@ -1,10 +1,14 @@
-"""The compiled kernels. Numba is imported only when the cache lacks them."""
+"""The compiled kernels. Numba runs only when the cache lacks them."""
 
 import ctypes
 import functools
 import hashlib
 import json
+import os
 import struct
+import subprocess
+import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,10 +17,11 @@ import llvmlite.binding as llvm
 
 from hpcopt.backend.cpu import target
 from hpcopt.backend.cpu.arguments import PARAMETERS
-from hpcopt.backend.cpu.cache import cached
+from hpcopt.backend.cpu.cache import cached, stored
 from hpcopt.backend.ops import recurrent
 from hpcopt.layout import codec
 
+_MOST_SECONDS = 1800
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
@@ -48,10 +53,21 @@ def cache_key() -> str:
 
 
 def _compile() -> bytes:
-    from hpcopt.backend.cpu.kernels.build import build
+    """In another process, since Numba would keep 200 MiB that no plan has room for."""
+    command = sys.executable, "-Pm", "hpcopt.backend.cpu.kernels.build"
+    with tempfile.TemporaryFile() as code, tempfile.TemporaryFile("w+") as log:
+        # With a timeout the wait polls, which the watchdog takes for progress.
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        failed = subprocess.run(command, stdout=code, stderr=log, env=env, timeout=_MOST_SECONDS).returncode
+        code.seek(0)
+        log.seek(0)
+        if failed:
+            raise RuntimeError(f"compiling ended with status {failed}: {log.read()[-1000:].strip()}")
+        return code.read()
 
-    annotations, code = build()
-    return json.dumps(annotations).encode() + b"\n" + code
+
+def is_compiled() -> bool:
+    return stored(cache_key()) is not None
 
 
 @functools.cache

@@ -125,7 +125,10 @@ class CudaBackend(Backend):
             self.capture = self._capture
 
     def _costs(self, workload: Workload) -> Iterator[str]:
-        """Of the providers that serve against the plan. docs/gpu.md says where the estimates come from."""
+        """Of the providers that serve against the plan. Each cost is an estimate from the bytes moved.
+
+        The reference widens to fp32 and makes a pass for each arithmetic step: 5 to 10 times a fused kernel's traffic.
+        """
         if (
             self.providers["attention"] == "blocked"
             and self.fallbacks

@@ -24,7 +24,7 @@ CUDNN_TILE = 128
 PACKED_FAMILIES = (9, 10, 11)
 """Hopper and data-centre Blackwell. The other cards' kernels want padded statistics and workspace."""
 BLOCKED_SLOWDOWN = 3
-"""An estimate of blocked attention's time against cuDNN's; see docs/gpu.md."""
+"""An estimate of blocked attention's time against cuDNN's: 40 bytes a score, at 1,024 tokens on an H100."""
 LEAST_PADDED_ROWS = 64
 """Up to so many rows, an expert's gradient takes as long as reading and writing it does."""
 

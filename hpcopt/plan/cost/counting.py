@@ -32,6 +32,7 @@ _REWRITES = {
 }
 _REWRITES |= {"swiglu_backward": 1, "weighted_swiglu_backward": 1, "add_expert_bias": 0}
 """The argument that an operation both reads and writes."""
+_COMPUTE_BOUND = ("matmul", "grouped_matmul", "grouped_gradient", "attention", "attention_backward")
 _GROUPED_CALLS, _GRADIENT_CALLS = 2, 8
 """Of a grouped matmul and a grouped gradient on a GPU, under an uneven load."""
 
@@ -88,7 +89,10 @@ class Counting:
     def _call(self, name: str, *arguments: Any) -> None:
         self.cost["calls"] += 1
         rewritten = [arguments[_REWRITES[name]]] if name in _REWRITES else []
-        self._each_token("values", sum(x.size for x in (*arguments, *rewritten) if type(x) is Hollow))
+        values = sum(x.size for x in (*arguments, *rewritten) if type(x) is Hollow)
+        # A CPU's matmul and attention fetch their operands while they compute, which their measured rates include.
+        if self._on_gpu or name not in _COMPUTE_BOUND:
+            self._each_token("values", values)
         if count := getattr(self, f"_{name}", None):
             count(*arguments)
 

@@ -1,4 +1,11 @@
-"""Published figures of common GPUs. docs/planner.md names their sources."""
+"""Published figures of common GPUs. Those without a source are the commonly quoted ones, and were not checked.
+
+V100 SXM: developer.nvidia.com/programming-tensor-cores-cuda-9-0, and alibabacloud.com/help/doc-detail/190482.htm
+A100 SXM, H100, GB200, B300: glennklockwood.com/garden/processors, whose fp32 rates for Blackwell are higher
+H100, H100-PCIe, H200, B200, L40S: github.com/stas00/ml-engineering, compute/accelerator
+RTX-4090: waredb.com/processor/nvidia-geforce-rtx-4090
+A40: hmc-tech.com/gpu/nvidia-a100-vs-nvidia-a40, and technical.city/en/video/A40-PCIe
+"""
 
 import re
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -126,9 +127,11 @@ def write_file(
     with path.open("xb") as file:
         file.write(_header(entries, metadata))
         for entry in entries:
-            written = sum(
-                file.write(np.ascontiguousarray(piece).view(np.uint8).data) for piece in pieces(entry)
-            )
+            written = 0
+            for piece in pieces(entry):
+                written += (size := file.write(np.ascontiguousarray(piece).view(np.uint8).data))
+                # This starts the disk on it, so that the final flush has little left.
+                os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
             assert written == entry.nbytes, f"{entry.name} got {written} of {entry.nbytes} bytes"
 
 

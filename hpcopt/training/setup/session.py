@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from hpcopt.backend.base import Backend
+from hpcopt.backend.cpu.library import is_compiled
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
 from hpcopt.config.groups.model import TINY
@@ -438,6 +439,8 @@ class _Setup:
     def _build(self, part: RankSpec, ranks: Ranks, node: Group, backend: Backend) -> Engine:
         with self._world.agreed():
             memory = self._stack.enter_context(closing(Memory(part.job, declare(part), backend)))
+        if backend.on_host and self._display.loud and not is_compiled():
+            self._display.say("Compiling the kernels for this processor, once")
         start = partial(start_backend, world=self._world, node=node, warn=self._display.warn)
         start(backend, part, memory)
         teacher = Teacher(part.teacher, ranks, backend, memory, start) if part.teacher else None

@@ -1,7 +1,9 @@
 """Compiles every kernel into one object file, which needs neither Numba nor Python to run."""
 
 import importlib
+import json
 import pkgutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -82,3 +84,8 @@ def build() -> tuple[dict[str, list[str]], bytes]:
         linked.link_in(module)
     _prune(linked, machine)
     return annotations, machine.emit_object(linked)
+
+
+if __name__ == "__main__":
+    hints, code = build()
+    sys.stdout.buffer.write(json.dumps(hints).encode() + b"\n" + code)
