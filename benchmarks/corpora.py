@@ -1,6 +1,5 @@
-"""What a large corpus costs: preparing it, opening it, and mixing it.
+"""What a large corpus costs: opening it, and mixing it.
 
-    python -m benchmarks.corpora speed [--megabytes 100] [--ranks 2] [--model MODEL]
     python -m benchmarks.corpora opening [--million-rows 10 100]
     python -m benchmarks.corpora mixture
 
@@ -9,20 +8,15 @@ The text is the built-in one, repeated, in rows of 4,000 characters on average, 
 
 import argparse
 import json
-import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import tokenizers
 
-from benchmarks.measure import MPIRUN, SMOLLM2, run
 from benchmarks.prepare_memory import in_new_process, peak_megabytes
 from hpcopt.config.settings import Settings
 from hpcopt.data.batches import windows
@@ -34,7 +28,6 @@ from hpcopt.data.team import ALONE
 from hpcopt.data.tokenizer.tokenizer import load_tokenizer
 from hpcopt.data.tokens.token_file import TokenFile
 from hpcopt.data.tokens.token_writer import RowPart, write_tokens
-from hpcopt.store.hf.source import find_model
 
 VOCAB = 257
 PART_ROWS, ROW_TOKENS, SEQ_LEN = 1 << 15, 1024, 4096
@@ -54,42 +47,6 @@ def write_rows(path: Path, size: float, mean: int = 4000) -> Path:
             print(json.dumps({"text": text[start : start + length]}), file=file)
             start += length
     return path
-
-
-def bare_library(vocabulary: Path, data: Path) -> tuple[float, float, int]:
-    """The seconds of the least script that gets the ids of a file, those of its calls to encode, and the tokens."""
-    start, calls, tokens = time.perf_counter(), 0.0, 0
-    tokenizer = tokenizers.Tokenizer.from_file(str(vocabulary))
-    with data.open() as file:
-        while texts := [json.loads(line)["text"] for line in islice(file, 256)]:
-            called = time.perf_counter()
-            encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-            calls += time.perf_counter() - called
-            tokens += sum(len(encoding.ids) + 1 for encoding in encodings)  # hpcopt adds the end token.
-    return time.perf_counter() - start, calls, tokens
-
-
-def speed(args: argparse.Namespace, folder: Path) -> Iterator[str]:
-    data, model = write_rows(folder / "a.jsonl", args.megabytes * 1e6), find_model(args.model).folder
-    megabytes, shares = data.stat().st_size / 1e6, []
-    for turn in range(args.repeats):
-        script, calls, tokens = in_new_process(bare_library, model / "tokenizer.json", data)
-        start, output = time.perf_counter(), folder / f"{turn}.h5"
-        command = "prepare", "--model", model, "--data", data, "--output", output
-        run(MPIRUN, "-n", args.ranks, sys.executable, "-m", "hpcopt", *command)
-        own = time.perf_counter() - start
-        shares.append((script / own, calls / own))
-        with closing(TokenFile(output)) as file:
-            yield (
-                f"{megabytes:.0f} MB: the library {script:.1f} s for {tokens:,} tokens, {calls:.1f} s of it "
-                f"encoding; the whole command on {args.ranks} ranks {own:.1f} s for {file.contents.tokens:,} "
-                f"({megabytes / own:.2f} MB/s), into {output.stat().st_size / file.contents.tokens:.2f} bytes a token"
-            )
-    of_script, of_calls = np.median(shares, axis=0)
-    yield (
-        f"on {os.cpu_count()} cores, prepare has {of_script:.0%} of the library's speed, and {of_calls:.0%} of "
-        "that of its encoding alone"
-    )
 
 
 def write_part(path: Path) -> Path:
@@ -178,12 +135,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parts = {part.__name__: part for part in (speed, opening, mixture)}
+    parts = {part.__name__: part for part in (opening, mixture)}
     parser.add_argument("part", choices=parts)
-    parser.add_argument("--model", default=SMOLLM2)
-    parser.add_argument("--megabytes", type=float, default=100)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--million-rows", type=float, nargs="+", default=[10, 100])
     parser.add_argument("--sequences", type=int, default=10_000)
     args = parser.parse_args()
