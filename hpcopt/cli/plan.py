@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from hpcopt.backend.cpu.library import is_compiled
+from hpcopt.backend.cpu.cache import is_empty
 from hpcopt.cli.flags import add_settings, flag_adder, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, given_rates, hardware_warnings, read_hardware, with_device
 from hpcopt.cli.plan_length import length_from_tokens, open_parent, planned_steps, token_file
@@ -124,7 +124,7 @@ def _lacking(source: ModelSource, settings: Settings) -> Iterator[str]:
 
 
 def _assumed(start: Start, settings: Settings) -> Iterator[str]:
-    if settings.device == "cpu" and not is_compiled():
+    if settings.device == "cpu" and is_empty():
         yield "The first run on a machine also compiles the kernels, which takes about a minute."
     if start.chosen.guessed and settings.token_rows:
         yield "The weights are not here, so --train-tokens auto is counted as all of the template's markers."

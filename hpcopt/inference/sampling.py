@@ -65,12 +65,18 @@ class Sampling:
         return int(np.flatnonzero(logits == values[place])[place - (logits > values[place]).sum()])
 
 
+def _context(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """The last few, from where a character starts. Decoding all for each token would take quadratic time."""
+    ends = (ids[-count:] for count in range(_CONTEXT, 2 * _CONTEXT))
+    return list(next((end for end in ends if not tokenizer.decode(end).startswith(_UNFINISHED)), ids))
+
+
 def as_text(tokens: Iterable[int], tokenizer: Tokenizer, before: Sequence[int] = ()) -> Iterator[str]:
     """The text of each token, held back while a character still lacks some of its bytes.
 
     A token's text can depend on the one before, as in the space that opens a word; `before` is that context.
     """
-    ids = list(before[-_CONTEXT:])
+    ids = _context(before, tokenizer)
     text = tokenizer.decode(ids)
     shown = len(text)
     for token in tokens:
@@ -78,7 +84,7 @@ def as_text(tokens: Iterable[int], tokenizer: Tokenizer, before: Sequence[int] =
         text = tokenizer.decode(ids)
         if not text.endswith(_UNFINISHED) and len(text) > shown:
             yield text[shown:]
-            del ids[:-_CONTEXT]
+            ids = _context(ids, tokenizer)
             shown = len(text := tokenizer.decode(ids))
     if len(text) > shown:
         yield text[shown:]

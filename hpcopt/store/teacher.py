@@ -35,9 +35,13 @@ def with_teacher(settings: Settings, student: ModelSource, weights: bool = False
             spec = find_model(name).spec
     except InputError as error:
         raise InputError(f"--teacher {name} cannot be used. {error}") from None
-    shared = min(student.spec.vocab, spec.vocab)
-    if VOCABULARY in tokenizer.files():
-        shared = min(shared, tokenizer_size(tokenizer))
+    has_tokenizer = VOCABULARY in tokenizer.files()
+    shared = min(student.spec.vocab, tokenizer_size(tokenizer) if has_tokenizer else spec.vocab)
+    if shared > spec.vocab:
+        raise InputError(
+            f"The student has {shared:,} tokens, and --teacher {name} only {spec.vocab:,}.",
+            "Fine-tune the teacher with the same added tokens first.",
+        )
     return settings.restating(teacher=name).knowing(
         teacher=replace(spec, vocab=student.spec.vocab), shared_vocab=shared
     )

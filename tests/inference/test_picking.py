@@ -1,14 +1,17 @@
 """Tokens that are picked from sharded logits, against the distribution that the logits give."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import tokenizers
 
 from hpcopt.backend.cpu.backend import CpuBackend
 from hpcopt.backend.ops import Heads
 from hpcopt.backend.scratch import declare_scratch
 from hpcopt.backend.workload import Workload
 from hpcopt.inference.picking import Picker
-from hpcopt.inference.sampling import Sampling
+from hpcopt.inference.sampling import Sampling, as_text
 from hpcopt.layout.buffers import FP32
 from hpcopt.layout.spans import share
 
@@ -52,3 +55,9 @@ def test_the_distribution(cluster, temperature, top_k, top_p):
     freedom = np.count_nonzero(p) - 1
     chi_squared = ((counts - expected)[p > 0] ** 2 / expected[p > 0]).sum()
     assert chi_squared <= freedom + 4 * np.sqrt(2 * freedom)
+
+
+def test_streamed_text_survives_long_runs_of_fallback_bytes():
+    text, decoder = "x" + "\u1230\u120b\U0001f600" * 9 + "x", tokenizers.decoders.ByteFallback()
+    tokenizer = SimpleNamespace(decode=lambda ids: decoder.decode([f"<0x{each:02X}>" for each in ids]))
+    assert "".join(as_text(text.encode(), tokenizer)) == text

@@ -43,7 +43,7 @@ def linked(run):
 
 def test_the_best_is_the_earliest_lowest_finite_loss():
     evaluations = Evaluations([(1, None), (2, 3.0), (3, 2.0), (4, 2.0), (5, None)])
-    assert evaluations.best == (3, 2.0)
+    assert evaluations.best == (3, 2.0, None)
     assert [evaluations.end_run_at(5, patience) for patience in range(4)] == [False, True, True, False]
     assert not evaluations.end_run_at(6, 1)
 

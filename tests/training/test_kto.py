@@ -63,3 +63,13 @@ def test_token_files_do_not_serve_another_objective(kto, tmp_path):
     assert kto(data=(str(tokens),), max_steps=1).summary["status"] == "completed"
     with pytest.raises(InputError, match="was prepared for --objective kto"):
         kto(data=(str(tokens),), objective="dpo")
+
+
+def test_a_label_judges_the_last_answer_of_a_chat(cluster, tmp_path):
+    turns = [
+        {"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "1234", strict=True)
+    ]
+    (template := tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }};{% endfor %}")
+    rows = write_rows(tmp_path / "chat.jsonl", [{"messages": turns, "kto_tag": False}])
+    flags = "--objective", "kto", "--data", rows, "--chat-template", template, "--show", 1
+    assert "1;2;3;[[4" in command(cluster, "prepare", *flags)[1]

@@ -74,3 +74,27 @@ def test_refusals(echo):
         echo(val_split=0.0)
     with pytest.raises(InputError, match="--pp does not go with --reward"):
         echo(2, pp=2)
+
+
+def test_only_good_answers_are_references_and_a_test_split_counts(echo, tmp_path):
+    (noting := tmp_path / "noting.py").write_text(_NOTING)
+    rows = [row | {"label": n % 2, "split": "test"} for n, row in enumerate(echo.rows[:8])]
+    held = write_rows(tmp_path / "held.jsonl", rows)
+    data = write_rows(tmp_path / "marked.jsonl", [row | {"split": "train"} for row in rows])
+    echo(
+        objective="kto",
+        data=(data,),
+        eval_data=(held,),
+        val_split=None,
+        reward=(f"{noting}:seen",),
+        max_steps=1,
+    )
+    assert set((tmp_path / "noting.py.seen").read_text().splitlines()) == {"[1, 3, 5, 7]"}
+
+
+@pytest.mark.long
+def test_another_reward_seeks_the_best_anew(echo, tmp_path):
+    (noting := tmp_path / "noting.py").write_text(_NOTING)
+    first = echo(max_steps=80, stop_after=60)
+    resumed = echo(max_steps=80, output_dir=first.folder, resume="auto", reward=(f"{noting}:seen",))
+    assert (resumed.summary["best_step"], resumed.summary["best_eval_reward"]) == (80, 0)

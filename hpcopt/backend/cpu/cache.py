@@ -87,6 +87,11 @@ def stored(key: str) -> bytes | None:
     return next(filter(None, map(_read, _paths(key))), None)
 
 
+def is_empty() -> bool:
+    """Finding the key would load the compiler."""
+    return not any(os.path.isdir(root / "kernels") for root in _roots())  # noqa: PTH112 (pathlib may raise)
+
+
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """What `make` returned for this key before, or returns now."""
     if content := stored(key):

@@ -70,7 +70,7 @@ class DataConfig(SettingsGroup, group="data"):
     @property
     def samples(self) -> bool:
         """Whether the data holds prompts, which the model answers."""
-        return self.objective == "grpo" or self.on_policy
+        return self.objective == "grpo" or (self.objective == "distill" and self.on_policy)
 
     @property
     def batch_entry(self) -> str:

@@ -27,7 +27,7 @@ def read_pair(cells: Cells, columns: Columns) -> Preferred:
     rejected = ChatReader(cells, columns, "rejected").read()
     if isinstance(chosen, Chat) and isinstance(rejected, Chat):
         for number, both in enumerate(zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)):
-            one, other = _as_context(both)
+            one, other = as_context(both)
             if one != other:
                 break
             chosen.messages[number] = rejected.messages[number] = one
@@ -100,7 +100,7 @@ class ChatReader:
         answered = bool(messages) and messages[-1]["role"] == "assistant"
         # A pair's chat may end in one of its answers.
         if cells.has(role) and (not answered or (role != "answer" and cells.has("rejected"))):
-            return self._answered(_as_context(messages[: -1 if answered else None]))[0]
+            return self._answered(as_context(messages[: -1 if answered else None]))[0]
         return messages
 
     def _from_prompt(self) -> tuple[list[Message], Plain]:
@@ -113,7 +113,7 @@ class ChatReader:
         if listed:
             if text and listed[-1]["role"] == "user":
                 text = f"{listed.pop()['content']}\n\n{text}"
-            prompt = _as_context(listed) + ([{"role": "user", "content": text}] if text else [])
+            prompt = as_context(listed) + ([{"role": "user", "content": text}] if text else [])
             asked = None if names[1:] else found[names[0]][1]
         else:
             # A `prompt` is written to be continued, and a question is not.
@@ -145,14 +145,14 @@ class ChatReader:
         asked, whole = ([(m["role"], m["content"].strip()) for m in turns] for turns in (prompt, answer))
         for start in range(len(answer) - len(prompt) if prompt else 0):
             if whole[start : start + len(prompt)] == asked:
-                return _as_context(answer[: start + len(prompt)]) + answer[start + len(prompt) :], None
+                return as_context(answer[: start + len(prompt)]) + answer[start + len(prompt) :], None
         starts_a_chat = answer and answer[0]["role"] in ("system", "user")
         if not (starts_a_chat and prompt and prompt[-1]["role"] == "user"):
             return prompt + answer, None
         flat, before = "\n".join(said for _, said in asked), whole[:-1]
         is_flat_copy = all(said in flat for who, said in before if who != "system")
         if is_flat_copy or any(flat in said for _, said in before):
-            return _as_context(answer[:-1]) + answer[-1:], None
+            return as_context(answer[:-1]) + answer[-1:], None
         raise self._place.error(
             f"{name!r} is a whole chat, and the row has another prompt besides: {quoted(flat)}. "
             "Put that into the chat, or leave its column out with --ignore-columns."
@@ -210,5 +210,5 @@ def _variables(cells: Cells) -> dict[str, Any]:
     return {str(name): value for name, value in variables.items() if value is not None}
 
 
-def _as_context(messages: Iterable[Message]) -> list[Message]:
+def as_context(messages: Iterable[Message]) -> list[Message]:
     return [message | {"weight": 0} for message in messages]

@@ -7,7 +7,7 @@ import numpy as np
 
 from hpcopt.data.read import switches
 from hpcopt.data.read.cells import Cells, is_filled
-from hpcopt.data.read.chats import ChatReader, read_pair
+from hpcopt.data.read.chats import ChatReader, as_context, read_pair
 from hpcopt.data.read.columns import MASKS, Columns
 from hpcopt.data.read.examples import (
     Chat,
@@ -74,6 +74,8 @@ def _marked(answer: Single, cells: Cells, unread: dict[str, str]) -> Preferred:
             f"{quoted(name)} is {quoted(cells.values[name])}. Mark good answers true or 1, and bad ones false or 0."
         )
     del unread[name]
+    if isinstance(answer, Chat):  # The label is about the last answer.
+        answer.messages[:-1] = as_context(answer.messages[:-1])
     return Preferred(cells.place, answer, None) if is_good else Preferred(cells.place, None, answer)
 
 

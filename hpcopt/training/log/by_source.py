@@ -43,7 +43,7 @@ class BySource:
         if not (sources := self._corpus.held_out_by_source):
             held_out = self._corpus.held_out
             return self._engine.evaluate(watched(held_out.__getitem__), len(held_out))
-        loss_sum, targets, tokens = 0.0, 0, 0
+        loss_sum, targets, tokens, sums = 0.0, 0, 0, dict[str, float]()
         for number, held_out in sources.items():
             outcome = self._engine.evaluate(watched(held_out.__getitem__), len(held_out))
             if outcome.interrupted:
@@ -52,4 +52,5 @@ class BySource:
             loss_sum += outcome.loss_sum
             targets += outcome.targets
             tokens += outcome.tokens
-        return Outcome(loss_sum, targets, tokens)
+            sums = {name: sums.get(name, 0.0) + value for name, value in outcome.sums.items()}
+        return Outcome(loss_sum, targets, tokens, sums=sums)

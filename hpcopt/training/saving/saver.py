@@ -114,8 +114,12 @@ class Saver:
         restrict(path, self._closed_at_start | closed_bits(self._session.corpus.paths, path))
 
     def _evaluations_so_far(self) -> Evaluations:
-        """A branch starts counting anew, since the earlier checkpoints are not its own."""
+        """A branch starts counting anew, since the earlier checkpoints are not its own. So does a new measure."""
         if not (resumed := self._session.resumed):
+            return Evaluations()
+        then, now = resumed.state.settings, self._session.job.settings
+        if (tuple(then.get("reward", ())), then.get("teacher")) != (now.reward, now.teacher):
+            self._session.display.say("The reward or the teacher is another, so the best step is sought anew")
             return Evaluations()
         progress = resumed.state.progress
         if self.is_own and EVALUATIONS in progress:

@@ -13,7 +13,7 @@ import numpy as np
 from hpcopt.config.settings import Settings
 from hpcopt.data.batches.corpus import RunData, TokenSequences
 from hpcopt.data.batches.shuffle import permutation, shuffled
-from hpcopt.data.read.examples import Tally
+from hpcopt.data.read.examples import Preferred, Tally
 from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.read.sources import find_files
 from hpcopt.data.rewards import BUILT_IN, Rewards
@@ -21,7 +21,7 @@ from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.errors import InputError
 from hpcopt.inference.prompts import Prompt, Prompts
-from hpcopt.layout.batch import NO_TARGET, TokenSequence
+from hpcopt.layout.batch import NO_TARGET, MarkedAnswer, TokenSequence
 from hpcopt.layout.buffers import counted
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.search.data_defaults import HELD_OUT_PROMPTS
@@ -71,7 +71,8 @@ class Task(NamedTuple):
 
 
 def _encoded(prompts: Prompts, reader: ExampleReader) -> Iterator[Prompt]:
-    for number, example in enumerate(reader, 1):
+    wanted = (example.chosen if isinstance(example, Preferred) else example for example in reader)
+    for number, example in enumerate(filter(None, wanted), 1):
         prompt = prompts.encode(number, example)
         yield replace(prompt, columns=reader.row) if isinstance(reader.row, dict) else prompt
 
@@ -87,7 +88,8 @@ def _scorable(prompt: Prompt, settings: Settings) -> Prompt:
 def _split_off(prompts: Iterator[Prompt], held_out: TokenSequences) -> Iterator[Prompt]:
     """Those that a held-out example starts with. A token file does not know which rows it was made from."""
     sequences = (held_out[index] for index in range(min(len(held_out), _SEARCHED_SEQUENCES)))
-    examples = sorted(s.tokens[a:b].tolist() for s in sequences for a, b in pairwise(s.edges))
+    good = (each for each in sequences if not isinstance(each, MarkedAnswer) or each.is_good)
+    examples = sorted(s.tokens[a:b].tolist() for s in good for a, b in pairwise(s.edges))
     for prompt in takewhile(lambda _: examples, prompts):
         place = bisect_left(examples, prompt.ids)
         if place < len(examples) and examples[place][: len(prompt.ids)] == prompt.ids:
@@ -102,9 +104,7 @@ def held_out_task(source: ModelSource, settings: Settings, data: RunData) -> Tas
     policy.own_tokenizer.keep_date(data.date)
     files = find_files(settings.eval_data or settings.data, Tally())
     if files and len(data.held_out) and not is_prepared(files[0]):
-        prompts = Prompts(
-            policy, settings.restating(objective="sft"), files, None, reads_all=True, trains=True
-        )
+        prompts = Prompts(policy, settings, files, None, reads_all=True, trains=not settings.eval_data)
         rows = (row for row in _encoded(prompts, prompts.reader(Tally())) if len(row.ids) < settings.seq_len)
         held = rows if settings.eval_data else islice(_split_off(rows, data.held_out), HELD_OUT_PROMPTS)
         found = [_scorable(row, settings) for row in islice(held, MOST_PROMPTS)]
