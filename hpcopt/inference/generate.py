@@ -137,8 +137,9 @@ def continuation(
     random, fed = np.random.default_rng(sampling.seed), prompt
     slot = generator.cache.reserve(len(prompt) + sampling.max_new_tokens)
     assert slot
+    # The host picks: for one row, that takes fewer calls of the device.
     for _ in range(sampling.max_new_tokens):
-        token = generator.next_tokens([(slot, fed)], sampling, [random])[0].token
+        token = sampling.pick(generator.next_logits([(slot, fed)])[0], random)
         if token in stops:
             return
         yield token
