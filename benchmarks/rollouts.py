@@ -73,7 +73,7 @@ def distill(folder: Path) -> None:
     """The rows' answers are sampled from the teacher, so both runs learn from it."""
     rows = [{"prompt": row["prompt"], "age": row["answer"]} for row in questions()[: HELD_OUT + 256]]
     asked, answers = _write(folder / "asked.jsonl", rows), folder / "answers.jsonl"
-    length = "--max-new-tokens", 128  # Few are cut off, whose end fine-tuning would learn.
+    length = "--max-new-tokens", 128  # Training cuts rows before that, so no false end of turn is learnt.
     run(
         *HPCOPT,
         "generate",
@@ -114,8 +114,10 @@ def distill(folder: Path) -> None:
             "eval_loss"
         ]
         print(f"{model}: held-out cross-entropy {loss:.3f}, score {reward:.0%}", flush=True)
-    taught = "--objective", "distill", "--teacher", TEACHER
-    for name, more in {"fine-tuned": (), "distilled": taught, "on-policy": (*taught, "--on-policy")}.items():
+    for name, more in {
+        "fine-tuned": (),
+        "distilled": ("--objective", "distill", "--teacher", TEACHER),
+    }.items():
         summary, _, memory = _train(folder / name, 1, *flags, *more, "--eval-every", 0)
         scored = json.loads(
             run(*HPCOPT, "eval", folder / name, "--eval-data", folder / "held.jsonl", "--json")

@@ -61,7 +61,11 @@ def check_all(dtype, heads, sizes, shift=0, operations=OPERATIONS, seed=0):
     ],
 )
 def test_every_operation_agrees_with_the_reference(shape, precision):
-    check_all(PRECISIONS[precision], *SHAPES[shape])
+    # A batch's cases are squares of the width, which would take 16 GB.
+    operations = [
+        name for name in OPERATIONS if name != "batched_matmul" or shape not in ("wide", "long rows")
+    ]
+    check_all(PRECISIONS[precision], *SHAPES[shape], operations)
 
 
 @settings(max_examples=12, derandomize=True, deadline=None)

@@ -101,7 +101,7 @@ def _forward(function):
 
 for _name in ("reshape", "ravel", "transpose", "swapaxes", "squeeze"):
     setattr(ndarray, _name, functools.partialmethod(ndarray._view, getattr(np.ndarray, _name)))
-for _name in ("astype", "sum", "max", "mean", "argsort", "repeat"):
+for _name in ("astype", "sum", "cumsum", "max", "mean", "argsort", "repeat"):
     setattr(ndarray, _name, _forward(getattr(np.ndarray, _name)))
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "and", "xor", "lshift", "rshift"):
     for _form in ("", "r", "i"):
