@@ -135,6 +135,7 @@ def _slow_link(world):
     return _in_transports("exchange", lambda *_, **__: time.sleep(0.02), world.rank == 2)
 
 
+@pytest.mark.long
 def test_pairs_name_the_host_whose_messages_are_delayed(bench):
     found = bench(3, "", _a_node_each, _slow_link, pairs=True, iters=3)[-1]
     hosts = found.machine.hosts

@@ -101,6 +101,7 @@ def test_a_ledger_that_moves_on_is_followed_and_a_damaged_one_named(command, tmp
     assert "is missing. Export the newest" in command("inspect", tmp_path, status=2)
 
 
+@pytest.mark.long
 def test_the_checkpoints_of_a_real_pool(command, tmp_path, monkeypatch):
     run, flags = (
         tmp_path / "run",

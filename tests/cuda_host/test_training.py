@@ -107,6 +107,7 @@ def test_tp_2(tmp_path, data, precision, tolerance, attention, gpus):
         assert not any(what == "nccl" for step in run.steps() for what, _ in step)
 
 
+@pytest.mark.sweep(quick=9)
 @pytest.mark.parametrize(
     ("flags", "ranks", "tolerance", "standin"),
     [

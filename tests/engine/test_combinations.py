@@ -103,7 +103,7 @@ def plain_and_moved(train, seed, configs=CONFIGS, **values):
     return train(groups, **job), train(later_ranks, output_dir=first.folder, resume="auto", **job, **later)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(16))
 def test_they_give_the_plain_curve_in_the_planned_bytes(train, seed):
     plain, moved = plain_and_moved(train, seed)

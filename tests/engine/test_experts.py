@@ -26,7 +26,7 @@ def assert_same_curve(run, plain):
         np.testing.assert_allclose(run.column(name), plain.column(name), rtol=1e-4, err_msg=name)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "layout", "method"),
     [
@@ -121,6 +121,7 @@ def test_experts_split_within_sync_groups(train, strategy):
         np.testing.assert_allclose(found[name], tensor, atol=1e-4, err_msg=name)
 
 
+@pytest.mark.long
 def test_sigmoid_routers_are_steered_from_scratch(train):
     """With one layer of experts, the log has each step's load."""
     run = train(2, zero=True, **of_family(train, "glm4_moe", first_k_dense_replace=2))

@@ -118,6 +118,7 @@ def test_offloading_activations_needs_recomputation(train):
         train(offload_activations=True, recompute=0)
 
 
+@pytest.mark.long
 def test_a_resumed_or_planned_run_can_take_it_up(train):
     first = train(stop_after=1, max_steps=2).folder
     for values in ({"plan": str(first / "plan.h5")}, {"output_dir": first, "resume": "auto"}):

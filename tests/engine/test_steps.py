@@ -62,7 +62,7 @@ def copies_after_training(world, values):
     return held
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [

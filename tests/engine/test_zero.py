@@ -80,7 +80,7 @@ def test_uneven_and_empty_shares_with_tables_in_bands(train, ranks, tied, values
     assert_same_curve(in_chunks(train, ranks, zero_stage=3, **layout, **values), train(**values))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "method"), [(3, {}), (4, LORA | {"pp": 2})])
 def test_pairs_fewer_than_the_replicas(train, ranks, method):
     values = (

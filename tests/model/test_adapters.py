@@ -126,6 +126,7 @@ def test_adapters_learn_under_each_strategy_and_nothing_else_is_kept(shared, clu
     assert score(cluster, run.folder).eval_loss == pytest.approx(run.summary["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.long
 def test_a_resume_takes_a_base_that_moved_and_refuses_a_different_one(shared, tmp_path):
     train, base, _ = shared
     run = train(stop_after=2, max_steps=4, **QLORA)

@@ -148,7 +148,7 @@ def test_operations_and_traffic_are_those_of_a_real_step(train, monkeypatch, ran
     assert most["dp"] - traffic["dp"] in (0, 8 * HIDDEN * (1 - 1 / jobs[0].grad_sync_size))
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("zero_stage", [0, 1])
 def test_muons_traffic_is_planned_and_reported(train, zero_stage):
     model = train.model(hidden_size=HIDDEN, vocab_size=128, num_hidden_layers=4)

@@ -41,6 +41,7 @@ def test_eight_billion_on_24_gb(capsys):
     assert any("--host-memory" in line for line in full["advice"])
 
 
+@pytest.mark.long
 def test_seventy_billion_on_512_nodes(capsys, tmp_path):
     cluster = ("--gpu", "H100", "--nodes", 512, "--gpus-per-node", 8)
     plan = plan_json(

@@ -92,6 +92,7 @@ def test_a_run_follows_its_plan_file_and_flags_win(train, capsys, tmp_path):
     assert read_plan(tmp_path / "run" / "plan.h5").figures["peak_bytes"] == plan["peak_bytes"]
 
 
+@pytest.mark.long
 def test_a_plans_own_choices_outlast_a_resume(train, capsys, tmp_path):
     values = train.settings(model=train.model(intermediate_size=2048), pp=None, output_dir=None)
     slow = ("--ranks", 2, "--nodes", 2, "--network", "1Mbit")

@@ -107,7 +107,7 @@ def test_another_layout_goes_on_from_a_killed_jobs_rounds(train, join, first, se
     assert "silent" in next(line["dropped"][0]["why"] for line in join.pool.metrics if "dropped" in line)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["epochs", "lora", "dpo", "mixture"])
 def test_a_stopped_job_hands_in_all_its_work(train, join, tmp_path, kind):
     pairs, more = write_rows(tmp_path / "pairs.jsonl", counting_pairs(60)), counting_rows(seed=1)

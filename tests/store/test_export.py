@@ -191,6 +191,7 @@ def test_a_base_that_moved_can_be_named_and_a_different_one_is_refused(shared, c
     assert "config.json" in refusal(cluster, "eval", run.folder, "--base", moved)
 
 
+@pytest.mark.long
 def test_an_adapter_names_its_base_as_the_user_did(shared, cluster, tmp_path):
     train, base, _ = shared
     shutil.copytree(base, tmp_path / "models/base")

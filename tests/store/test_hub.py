@@ -102,6 +102,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_a_partial_snapshot_is_completed_at_its_own_commit_and_then_needs_no_network(hub):
     hub.cache(BARE)
     hub.commits[NEW] = INSTRUCT | {"chat_template.jinja": "new"}
@@ -167,6 +168,7 @@ def test_only_the_listed_shards_are_fetched(hub):
     assert not list(hub.home.rglob("consolidated*"))
 
 
+@pytest.mark.long
 def test_a_repository_of_pickles_is_not_fetched_and_says_how_to_convert_them(hub):
     hub.commits[OLD] = BARE | {"pytorch_model-00001-of-00002.bin": "pickle"}
     refusal = hub.find(weights=True)

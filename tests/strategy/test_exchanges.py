@@ -34,7 +34,7 @@ def test_two_sync_groups_train_like_two_replicas(train, values, layout):
     assert grouped.summary["eval_loss"] == pytest.approx(plain.summary["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("values", [{}, {"overlap": 1, "zero": True}])
 def test_one_async_group_of_the_whole_node_trains_like_sync(train, values):
     run, plain = train(3, env=CHUNKS, strategy="async", sync_group="node", **SGD, **values), train(**SGD)
@@ -61,6 +61,7 @@ def test_stopping_and_evaluating_with_an_exchange_in_flight_change_no_bit(train,
     assert resumed.summary["sent_bytes"] == pytest.approx(whole.summary["sent_bytes"], abs=1)
 
 
+@pytest.mark.long
 def test_other_groups_restart_from_the_mean_of_the_saved_ones(train):
     values = CARRY | SGD | {"lr_schedule": "constant", "sync_every": 50}
     first = train(4, stop_after=5, sync_group="2", **values)

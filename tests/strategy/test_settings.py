@@ -166,7 +166,7 @@ def test_the_printed_histogram_is_short_and_counts_every_push(counts):
     assert sum(int(line.split()[-1].replace(",", "")) for line in bars) == sum(counts)
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "said"),
     [

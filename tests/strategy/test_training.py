@@ -149,7 +149,7 @@ def _loss_of_centre(world, values, tensors):
         return session.engine.evaluate(session.corpus.held_out.__getitem__, len(session.corpus.held_out)).loss
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize("rule", PERIODIC)
 def test_an_interruption_or_an_evaluation_adds_no_exchange(train, rule):
     whole = train(2, **PERIODIC[rule])

@@ -37,7 +37,7 @@ def test_the_student_learns_what_the_teacher_knows(distill):
     assert command(distill.cluster, "eval", run.folder)[0] == 0
 
 
-@pytest.mark.sweep
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "values"),
     [
@@ -68,6 +68,7 @@ def test_a_model_has_nothing_to_learn_from_itself(train, tmp_path, family, layou
     assert losses[0] == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "values"), [(1, {}), pytest.param(2, {"strategy": "async"}, marks=long)])
 def test_on_policy(distill, tmp_path, ranks, values):
     distill.defaults |= {

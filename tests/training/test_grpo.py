@@ -93,6 +93,7 @@ def test_a_resume_on_another_layout_draws_the_same_answers(grpo, tmp_path, confi
     assert resumed.column("loss") == pytest.approx(whole.column("loss"), abs=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "values",
     [

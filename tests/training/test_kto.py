@@ -29,6 +29,7 @@ def test_good_answers_gain_and_bad_ones_lose(kto, ranks, values):
     assert "the good answers are scored" in command(kto.cluster, "eval", run.folder)[1]
 
 
+@pytest.mark.long
 def test_a_resume_on_another_layout_gives_the_same_losses(kto):
     whole, first = kto(), kto(stop_after=4)
     resumed = kto(2, output_dir=first.folder, resume="auto", micro_batch_size=2)
