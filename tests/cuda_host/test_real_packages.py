@@ -60,7 +60,6 @@ def test_every_kernel_compiles(capability, compiled):
             assert variant["narrow"] == sorted(SMALL_KERNELS + SCALAR_KERNELS), name
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("release", packages.CUPYS)
 def test_cupy_accepts_the_backends_calls(libraries, release):
     assert packages.run("dry_run.py", libraries=libraries, cupy=release) == "done"
@@ -85,7 +84,6 @@ def offered(owner, name):
                 yield from offered(thing, f"{name}.{short}")
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("release", packages.CUPYS)
 def test_the_stand_in_has_cupys_signatures(libraries, release):
     """So what runs on the stand-in passes the real functions the right arguments in the right order."""

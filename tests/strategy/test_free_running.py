@@ -73,9 +73,11 @@ def _with_a_slow_pull(world, values):
 
     def flushing(window):
         for read in [read for read in late if read[0] is window]:
-            late[:] = [other for other in late if other is not read]
             Window.get(*read)
         flush(window)
+        late[:] = [
+            read for read in late if read[0] is not window
+        ]  # Only now, since the progress thread looks.
 
     slow = {"fetch": lambda *read: late.append(read), "has_fetched": lambda _: not late, "flush": flushing}
     x, plain = np.zeros(512), {"optimizer": "sgd", "momentum": 0, "weight_decay": 0, "learning_rate": 1}
