@@ -217,7 +217,7 @@ def _find_checkpoint(path: Path) -> tuple[Path, tuple[str, ...]] | None:
         )
     if (best := _kept_best(path)) is None or best == saved[-1]:
         return saved[-1], _behind_pool(path, saved[-1])
-    return best, (f"it is the run's best step by held-out loss, and {path / LAST} names the last",)
+    return best, (f"it is the run's best step on held-out data, and {path / LAST} names the last",)
 
 
 def _behind_pool(run: Path, newest: Path) -> tuple[str, ...]:
