@@ -43,7 +43,7 @@ PIECE_SECONDS, DRAWN = 100e-6, 80e6
 CORES, STAT_SECONDS = 8, 0.5e-3
 """Assumed: a rank's cores, and the file system's time for one `stat`."""
 TOKENISED, INDEXED, OPENED, PART = 0.4e6, 500e6, 900e9, 33e6
-"""From `benchmarks.corpora` and `benchmarks.commands`, on a Zen 3: tokens a second for a core, a rank and the job, and the tokens in one part."""
+"""Measured on a Zen 3: tokens a second for a core, a rank and the job, and the tokens in one part."""
 
 
 def count(job: Job) -> None:
