@@ -26,7 +26,7 @@ def against_reference(world, policy, reference, logit_rows):
         return first_gradient(world, policy, stored)
 
 
-def trl_loss(policy, reference, folder, sft_weight):
+def trl_trainer(kind, policy, reference, folder, row, **options):
     # The ranks import this module too, and have no use for PyTorch.
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import datasets
@@ -35,23 +35,28 @@ def trl_loss(policy, reference, folder, sft_weight):
 
     from tests.data.helpers import model_folder
 
-    config = trl.DPOConfig(
+    config = getattr(trl, f"{kind}Config")(
         str(folder / "trl"),
         beta=BETA,
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
         report_to="none",
-        loss_type=["sigmoid", "sft"],
-        loss_weights=[1.0, sft_weight],
+        **options,
     )
-    trainer = trl.DPOTrainer(
+    return getattr(trl, f"{kind}Trainer")(
         policy,
         reference,
         config,
-        train_dataset=datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}]),
+        train_dataset=datasets.Dataset.from_list([row]),
         processing_class=transformers.AutoTokenizer.from_pretrained(model_folder(folder / "tokenizer")),
     )
+
+
+def trl_loss(policy, reference, folder, sft_weight):
+    row = {"prompt": "a", "chosen": " b", "rejected": " c"}
+    losses = {"loss_type": ["sigmoid", "sft"], "loss_weights": [1.0, sft_weight]}
+    trainer = trl_trainer("DPO", policy, reference, folder, row, **losses)
     # A pair at a time, since TRL's cross-entropy is a mean over the tokens of a micro-batch.
     return sum(
         trainer.compute_loss(trainer.model.train(), trainer.data_collator([pair])) for pair in PAIRS

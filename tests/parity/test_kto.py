@@ -1,10 +1,8 @@
 """KTO's loss and gradients against TRL's trainer, with a policy that has left its reference."""
 
-import os
-
 import pytest
 
-from tests.parity.test_dpo import BETA, against_reference
+from tests.parity.test_dpo import BETA, against_reference, trl_trainer
 from tests.support.inside import relative_error
 from tests.support.runs import marked_answers, small_config
 
@@ -13,28 +11,8 @@ ROWS = list(marked_answers(6))
 
 def trl_loss(policy, reference, folder):
     """Also gives z."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    import datasets
-    import transformers
-    import trl
-
-    from tests.data.helpers import model_folder
-
-    config = trl.KTOConfig(
-        str(folder / "trl"),
-        beta=BETA,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to="none",
-    )
-    trainer = trl.KTOTrainer(
-        policy,
-        reference,
-        config,
-        train_dataset=datasets.Dataset.from_list([{"prompt": "a", "completion": " b", "label": True}]),
-        processing_class=transformers.AutoTokenizer.from_pretrained(model_folder(folder / "tokenizer")),
-    )
+    row = {"prompt": "a", "completion": " b", "label": True}
+    trainer = trl_trainer("KTO", policy, reference, folder, row)
     answers = [[token for token in row["labels"] if token >= 0] for row in ROWS]
     examples = [
         {
