@@ -84,6 +84,7 @@ FAULTS = {
     "exit": lambda engine: sys.exit(0),
     "sleep": lambda engine: time.sleep(1000),
     "dawdle": lambda engine: time.sleep(0.25),
+    "linger": lambda engine: time.sleep(3),
     "nan": _poison,
     "ruin": lambda engine: engine.state.trained.master.array[-400:].fill(3e38),
     "collapse": lambda engine: _scale_weights(engine, 1e20),

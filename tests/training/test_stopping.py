@@ -36,10 +36,29 @@ def steps_of(run):
 def test_a_signal_to_one_rank_stops_all_and_changes_nothing(train, name, rank, values):
     run, printed = train_with(train, 4, at_steps, (rank, [2], name), **values)
     stop = run.summary["steps"]
-    assert run.summary["status"] == "stopped" and steps_of(run) == [stop] and 1 <= stop <= 4
+    # A replica that works alone may not yet have ended its first step.
+    earliest = 0 if "strategy" in values else 1
+    assert run.summary["status"] == "stopped" and steps_of(run) == [stop] and earliest <= stop <= 4
     assert f"Stopping after step {stop}: a signal" in printed
     train(4, output_dir=run.folder, resume="auto", **values)
     assert_same_bits(run.tensors(), train(4, **values).tensors())
+
+
+@contextmanager
+def signal_before_a_replica_has_a_step():
+    with at_steps(0, [2], "SIGTERM"), at_steps(1, [1], "linger"):
+        yield
+
+
+@pytest.mark.long
+def test_a_stop_at_step_0_keeps_the_steps_of_the_faster_replica(train):
+    values = {"strategy": "easgd", "sync_every": 4, "micro_batch_size": 1}
+    run, printed = train_with(train, 2, signal_before_a_replica_has_a_step, (), **values)
+    assert steps_of(run) == [0] and "Stopping after step 0: a signal" in printed
+    train(2, output_dir=run.folder, resume="auto", **values)
+    whole = train(2, **values)
+    assert_same_bits(run.tensors(), whole.tensors())
+    assert run.column("loss") == whole.column("loss")
 
 
 @contextmanager
