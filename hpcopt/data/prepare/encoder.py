@@ -2,6 +2,7 @@
 
 import os
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -61,15 +62,14 @@ class Encoder:
         self.used_template = False
 
     def encode(self, examples: Iterable[Example]) -> Iterator[list[RowPart]]:
-        """The library tokenises one batch on all cores while this thread reads the next."""
-        with ThreadPoolExecutor(1) as pool:
-            running: Future[list[RowPart]] | None = None
+        """The library tokenises one batch on all cores while others' results are copied out, and the next is read."""
+        with ThreadPoolExecutor(2) as pool:
+            running: deque[Future[list[RowPart]]] = deque()
             for batch in self._batches(examples):
-                done = running.result() if running else []
-                running = pool.submit(self._run, batch)
-                yield done
-            if running:
-                yield running.result()
+                running.append(pool.submit(self._run, batch))
+                if len(running) > 2:
+                    yield running.popleft().result()
+            yield from (each.result() for each in running)
 
     def _batches(self, examples: Iterable[Example]) -> Iterator[list[_Job | RowPart]]:
         batch: list[_Job | RowPart] = []
