@@ -47,6 +47,15 @@ def write(path: str, nbytes: str) -> None:
         os.fsync(file.fileno())
 
 
+def load_and_store(source: str, path: str) -> None:
+    """As a resume and a save must: all of it is in memory at once."""
+    import numpy as np
+
+    with Path(path).open("wb") as file:
+        file.write(np.fromfile(source, np.uint8).data)
+        os.fsync(file.fileno())
+
+
 def read_memory(nbytes: str, times: str) -> None:
     """On all cores, through NumPy's BLAS."""
     import numpy as np

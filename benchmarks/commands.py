@@ -123,17 +123,11 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
             out / "run",
         )
 
-    def resume(n: int) -> Words:
-        checkpoint = next(made.trained(n).glob("checkpoints/*.h5"))
-        return *HPCOPT, "train", "--resume", checkpoint, "--max-steps", 2, "--output-dir", out / "run"
+    def checkpoint(n: int) -> Path:
+        return next(made.trained(n).glob("checkpoints/*.h5"))
 
-    def written(share: float, n: int) -> Words:
-        return (
-            *PEER,
-            "write",
-            out / "plain",
-            int(share * next(made.trained(n).glob("checkpoints/*.h5")).stat().st_size),
-        )
+    def resume(n: int) -> Words:
+        return *HPCOPT, "train", "--resume", checkpoint(n), "--max-steps", 2, "--output-dir", out / "run"
 
     weights = 2 * made.source.spec.parameters
     peers = {"reading the weights": lambda n: (*PEER, "read_memory", weights, 50 * n)}
@@ -176,9 +170,13 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
     yield Case(
         "`export`, 20M parameters",
         lambda n: (*HPCOPT, "export", made.trained(n), "--to", out / "model"),
-        {"a plain write": partial(written, 1 / 3)},
+        {"a plain write": lambda n: (*PEER, "write", out / "plain", checkpoint(n).stat().st_size // 3)},
     )
-    yield Case("resume, one step and save, 20M", resume, {"a plain write": partial(written, 1)})
+    yield Case(
+        "resume, one step and save, 20M",
+        resume,
+        {"a plain read and write": lambda n: (*PEER, "load_and_store", checkpoint(n), out / "plain")},
+    )
     objectives: dict[str, Words] = {"sft": (), "dpo": (), "kto": (), "distill": ("--teacher", "tiny")}
     objectives["grpo"] = "--reward", "final_number", "--max-new-tokens", 4, "--num-generations", 2
     for name, more in objectives.items():

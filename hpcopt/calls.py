@@ -199,7 +199,7 @@ def export(
         if dtype not in ("auto", *PRECISIONS):
             raise InputError(f"dtype is {dtype!r}.", f"Give auto, {', '.join(PRECISIONS)}.")
         most = exporting.shard_size(str(max_shard_size))
-        with open_model(os.fspath(run), _plain(base), revision=revision) as model:
+        with open_model(os.fspath(run), _plain(base), verify=False, revision=revision) as model:
             exporting.export(model, Path(to), merge, dtype, most)
         return user_path(os.fspath(to))
 

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with (
-            open_model(args.run, args.base, revision=args.run_revision) as model,
+            open_model(args.run, args.base, verify=False, revision=args.run_revision) as model,
             progress_bar("Exporting") as progress,
         ):
             result = export(model, Path(args.to), args.merge, args.dtype, most, progress)

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from hpcopt.config.settings import Settings
 from hpcopt.engine.state import Values
-from hpcopt.errors import DamagedFileError, DivergenceError
+from hpcopt.errors import DamagedFileError, DivergenceError, InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.hdf5.checksum import MODULUS, checksum
 from hpcopt.hdf5.reader import open_file, read_json, reporting_damage
@@ -90,9 +91,29 @@ class _Stored:
         return self._checkpoint.read(f"{self._group}/{tensor.name}", box)
 
 
+class VerifiedOnExit:
+    """The model's tensors, for a reader whose work counts only once it has ended. It spares a second reading."""
+
+    def __init__(self, checkpoint: "Checkpoint") -> None:
+        self._checkpoint, self._sums = checkpoint, dict[tuple[str, Box], int]()
+
+    def read(self, tensor: Tensor, box: Box) -> Values:
+        name = f"{MODEL}/{tensor.name}"
+        values, self._sums[name, box] = self._checkpoint.read_with_checksum(name, box)
+        return values
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure in (None, InputError):  # Damage may be why the reader refused a value.
+            self._checkpoint.verify_model(self._sums)
+
+
 class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._dataset = lru_cache(1)(lambda name: self._file[name])  # Opening costs as much as a small read.
         self._file = open_file(path, KIND, FORMAT_VERSION)
         try:
             stored = read_json(self._file, "state")
@@ -128,7 +149,7 @@ class Checkpoint:
 
     def read(self, dataset: str, box: Box) -> Values:
         with reporting_damage(self.path):
-            return np.asarray(self._file[dataset][box_slices(box)], np.float32)
+            return np.asarray(self._dataset(dataset)[box_slices(box)], np.float32)
 
     def read_with_checksum(self, dataset: str, box: Box) -> tuple[Values, int]:
         values = self.read(dataset, box)
@@ -149,8 +170,14 @@ class Checkpoint:
             self.tokenizer_files()
         for name in self.checksums if datasets is None else datasets:
             with reporting_damage(self.path):
-                boxes = bands(self._file[name].shape)
+                boxes = bands(self._dataset(name).shape)
             self.check(name, sum(self.read_with_checksum(name, box)[1] for box in boxes))
+
+    def verify_model(self, known: Mapping[tuple[str, Box], int]) -> None:
+        """Reads the trained tensors, except for the boxes whose checksums are `known`."""
+        for tensor in (tensor for block in self.table.trained for tensor in block.tensors):
+            boxes = [(f"{MODEL}/{tensor.name}", box) for box in bands(tensor.shape)]
+            self.check(boxes[0][0], sum(known.get(box) or self.read_with_checksum(*box)[1] for box in boxes))
 
     def close(self) -> None:
         self._file.close()

@@ -20,7 +20,6 @@ from hpcopt.families import multimodal
 from hpcopt.layout.buffers import PRECISIONS
 from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.spec import ModelSpec
-from hpcopt.layout.state import MODEL
 from hpcopt.layout.tensors import Tensor, TensorTable, Tuning
 from hpcopt.model.init.random_weights import RandomWeights
 from hpcopt.store.checkpoint import Checkpoint, checkpoint_path, list_checkpoints, step_of
@@ -174,8 +173,9 @@ class TrainedModel:
 def open_model(
     name: str, base: str | None = None, verify: bool = True, revision: str | None = None
 ) -> Iterator[TrainedModel]:
-    """`base` replaces the base model that adapters name. Only one of a job's ranks needs to `verify`.
+    """`base` replaces the base model that adapters name.
 
+    Only one of a job's ranks needs to `verify`, and `export` does so as it reads.
     `revision` is that of the one hub model involved: the model itself, or its base.
     """
     if "" in (name, base, revision):
@@ -185,7 +185,7 @@ def open_model(
         with closing(Checkpoint(path)) as checkpoint:
             model = _on_base(_from_checkpoint(checkpoint, remarks), base, revision)
             if verify:
-                checkpoint.verify(f"{MODEL}/{t.name}" for block in model.table.trained for t in block.tensors)
+                checkpoint.verify_model({})
             yield model
     elif peft_adapter.is_adapter(name):
         yield _from_adapter(user_path(name).absolute(), base, revision)

@@ -292,6 +292,17 @@ def test_values_past_fp16_are_refused(shared, tmp_path):
         exported(model, tmp_path / "out", dtype="fp16")
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(0.5, "auto"), (1e30, "fp16")])
+def test_damage_that_shows_while_writing_leaves_no_export(train, cluster, tmp_path, value, dtype):
+    path = train(1, max_steps=1).checkpoints[-1]
+    with h5py.File(path, "r+") as file:
+        file["model/model.layers.1.mlp.up_proj.weight"][3, 1] = value
+    assert "fails its checksum" in refusal(
+        cluster, "export", path, "--to", tmp_path / "out", "--dtype", dtype
+    )
+    assert not list(tmp_path.glob("out*"))
+
+
 def test_a_changed_byte_in_a_checkpoint_is_refused(shared, cluster, tmp_path):
     path = shutil.copy(shared[2].checkpoints[-1], tmp_path / "copy.h5")
     with h5py.File(path, "r+") as file:

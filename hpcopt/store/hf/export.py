@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from hpcopt.families.hf_config import ARCHITECTURES
 from hpcopt.layout.buffers import FP32, PRECISIONS, DType, format_bytes
 from hpcopt.layout.tensors import Tensor
 from hpcopt.model.moe.expert_settings import adapts_experts
+from hpcopt.store.checkpoint import VerifiedOnExit
 from hpcopt.store.hf import peft_adapter, sentencepiece
 from hpcopt.store.hf.merged import bands
 from hpcopt.store.hf.quantised import CONFIG_KEY, widened
@@ -89,7 +90,9 @@ def export(
             "Merge it with PEFT's merge_and_unload.",
         )
     result = Exported(adapter=_as_adapter(model, merge))
-    with _appearing(user_path(target).resolve()) as folder:
+    with _appearing(user_path(target).resolve()) as folder, ExitStack() as stack:
+        if model.checkpoint:
+            model = replace(model, trained=stack.enter_context(VerifiedOnExit(model.checkpoint)))
         result.closed = closed_bits(_sources(model, result.adapter), folder)
         restrict(folder, result.closed)
         writer = _Writer(model, result, shard_bytes, progress)
@@ -306,13 +309,16 @@ class _Writer:
         for values in output.pieces():
             narrow = _narrowed(values, output.dtype)
             if output.dtype not in (FP32, values.dtype):
-                wide, values = narrow.astype(FP32), values.astype(FP32, copy=False)
-                if not np.array_equal(wide, values, equal_nan=True):
-                    self._result.rounded = True
-                    if (np.isinf(wide) & np.isfinite(values)).any():
-                        raise InputError(
-                            f"{name} has values too large for {output.dtype.name}. Use a wider --dtype."
-                        )
+                self._check_narrowed(name, values.astype(FP32, copy=False), narrow)
             yield narrow
             self._done += narrow.nbytes
             self._progress(self._done, self._result.nbytes)
+
+    def _check_narrowed(self, name: str, values: NDArray[Any], narrow: NDArray[Any]) -> None:
+        if not self._result.rounded:
+            self._result.rounded = not np.array_equal(narrow.astype(FP32), values, equal_nan=True)
+        extremes = np.array([values.min(initial=0), values.max(initial=0)])
+        if np.isfinite(_narrowed(extremes, narrow.dtype)).all():
+            return
+        if (np.isinf(narrow) & np.isfinite(values)).any():
+            raise InputError(f"{name} has values too large for {narrow.dtype.name}. Use a wider --dtype.")

@@ -3,11 +3,13 @@
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +25,7 @@ INTEGERS: dict[str, DType] = {"U8": np.dtype(np.uint8), "I32": np.dtype(np.int32
 FP8 = {"F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn), "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2)}
 READABLE = DTYPES | INTEGERS | FP8 | {"F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu)}
 _TYPE_NAMES = {dtype: name for name, dtype in READABLE.items()}
+_WAITING_WRITES = 4
 
 
 @dataclass(frozen=True)
@@ -121,18 +124,27 @@ def write_file(
     pieces: Callable[[TensorInfo], Iterable[NDArray[Any]]],
     metadata: Mapping[str, str],
 ) -> None:
-    """`pieces` gives a tensor's values in order, in its type."""
+    """`pieces` gives a tensor's values in order, in its type. A thread writes them while the next are made."""
     # The widest types go first, so that every tensor is aligned for readers that map the file.
     entries = sorted(entries, key=lambda entry: -entry.dtype.itemsize)
-    with path.open("xb") as file:
-        file.write(_header(entries, metadata))
+    with path.open("xb") as file, ThreadPoolExecutor(1) as writer:
+        writes = deque([writer.submit(_append, file, _header(entries, metadata))])
         for entry in entries:
-            written = 0
+            given = 0
             for piece in pieces(entry):
-                written += (size := file.write(np.ascontiguousarray(piece).view(np.uint8).data))
-                # This starts the disk on it, so that the final flush has little left.
-                os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
-            assert written == entry.nbytes, f"{entry.name} got {written} of {entry.nbytes} bytes"
+                writes.append(writer.submit(_append, file, np.ascontiguousarray(piece).view(np.uint8).data))
+                given += piece.nbytes
+                if len(writes) > _WAITING_WRITES:
+                    writes.popleft().result()
+            assert given == entry.nbytes, f"{entry.name} got {given} of {entry.nbytes} bytes"
+        for write in writes:
+            write.result()
+
+
+def _append(file: BinaryIO, data: bytes | memoryview) -> None:
+    size = file.write(data)
+    # This starts the disk on it, so that the final flush has little left.
+    os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
 
 
 def into_shards(entries: Iterable[TensorInfo], most: int) -> list[list[TensorInfo]]:
