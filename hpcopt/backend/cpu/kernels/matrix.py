@@ -110,13 +110,19 @@ class Place:
     """Writes the instructions that reach one place of a matrix."""
 
     def __init__(self, builder: Value, matrix: Value, row: Value, column: Value) -> None:
-        self.builder = builder
-        self.address, _, columns, stride, self.kind = cgutils.unpack_tuple(builder, matrix, 5)
+        self.builder, self.column = builder, column
+        self.address, _, self.columns, stride, self.kind = cgutils.unpack_tuple(builder, matrix, 5)
         self.offset = builder.add(builder.mul(row, stride), column)
-        self.left = builder.sub(columns, column)
+        self.left = builder.sub(self.columns, column)
 
     def holds(self, dtype: DType) -> Value:
         return self.builder.icmp_signed("==", self.kind, I64(KINDS[dtype]))
+
+    def is_whole_bf16(self) -> Value:
+        """The common case in one comparison, whose bound a loop works out only once."""
+        builder = self.builder
+        last = builder.select(self.holds(BF16), builder.sub(self.columns, I64(LANES)), I64(-1))
+        return builder.icmp_signed("<=", self.column, last)
 
     def pointer(self, vector: Any) -> Value:
         start = self.builder.inttoptr(self.address, vector.element.as_pointer())
@@ -147,22 +153,36 @@ class Place:
 
 def _get(builder: Value, matrix: Value, place: Value) -> Value:
     at = Place(builder, matrix, *cgutils.unpack_tuple(builder, place, 2))
-    return either(
-        builder,
-        at.holds(FP32),
-        lambda: load_some(builder, at.pointer(VECTOR.llvm), at.left),
-        lambda: at.widen(load_some(builder, at.pointer(_SHORTS), at.left)),
-    )
+
+    def any_kind() -> Value:
+        return either(
+            builder,
+            at.holds(FP32),
+            lambda: load_some(builder, at.pointer(VECTOR.llvm), at.left),
+            lambda: at.widen(load_some(builder, at.pointer(_SHORTS), at.left)),
+        )
+
+    def whole_bf16() -> Value:
+        return _from_bf16(builder, builder.load(at.pointer(_SHORTS), align=1))
+
+    return either(builder, at.is_whole_bf16(), whole_bf16, any_kind, likely=True)
 
 
 def _set(builder: Value, matrix: Value, place: Value, x: Value) -> None:
     at = Place(builder, matrix, *cgutils.unpack_tuple(builder, place, 2))
-    either(
-        builder,
-        at.holds(FP32),
-        lambda: store_some(builder, at.pointer(VECTOR.llvm), at.left, x),
-        lambda: store_some(builder, at.pointer(_SHORTS), at.left, at.narrow(x)),
-    )
+
+    def any_kind() -> None:
+        either(
+            builder,
+            at.holds(FP32),
+            lambda: store_some(builder, at.pointer(VECTOR.llvm), at.left, x),
+            lambda: store_some(builder, at.pointer(_SHORTS), at.left, at.narrow(x)),
+        )
+
+    def whole_bf16() -> None:
+        builder.store(to_bf16(builder, x), at.pointer(_SHORTS), align=1)
+
+    either(builder, at.is_whole_bf16(), whole_bf16, any_kind, likely=True)
 
 
 define(operator.getitem, VECTOR, (MATRIX, _PLACE), _get)
