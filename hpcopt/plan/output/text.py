@@ -72,10 +72,6 @@ def _is_measured(plan: Figures) -> bool:
     return bool(plan["rates"]["origins"]["matmul"].startswith(MEASURED))
 
 
-def _basis(plan: Figures) -> str:
-    return "measured" if _is_measured(plan) else "assumed"
-
-
 def describe_savings(saved: Mapping[str, int]) -> Iterator[str]:
     changes = [
         f"{format_bytes(abs(size))} {'more' if size > 0 else 'less'} {words}"
@@ -95,11 +91,9 @@ def describe_fit(plan: Figures) -> str:
 
 def _fit(plan: Figures) -> str:
     hardware, tightest = plan["hardware"], plan["tightest"]
-    model = (
-        f"a model of {number(plan['parameters'] / 1e9)}B"
-        if plan["estimate"]
-        else PurePath(plan["model"]).name
-    )
+    model = PurePath(plan["model"]).name
+    if plan["estimate"]:
+        model = f"a model of {number(plan['parameters'] / 1e9)}B"
     devices = counted(hardware["ranks"], "GPU" if _on_gpu(plan) else "CPU rank")
     devices = f"{hardware['ranks']:,} x {hardware['gpu']}" if hardware["gpu"] else devices
     resource, needed, present = tightest["resource"], tightest["needed"], tightest["present"]
@@ -155,8 +149,9 @@ def _speed(plan: Figures) -> str:
         length, seconds, hours = counted(plan["steps"], "step"), plan["total_s"], plan["gpu_hours"]
         if plan["last_step"] != plan["steps"]:
             length += f", up to step {plan['last_step']:,},"
+    basis = "measured" if _is_measured(plan) else "assumed"
     return (
-        f"Predicted at {_basis(plan)} rates: {duration(plan['step_s'])} a step, "
+        f"Predicted at {basis} rates: {duration(plan['step_s'])} a step, "
         f"{number(plan['tokens_per_s'])} tokens/s, MFU {percent(plan['mfu'])}; "
         f"{length} in {duration(seconds)}{f', {number(hours)} GPU-hours' if hours else ''}"
     )
@@ -229,15 +224,8 @@ def _stages(plan: Figures) -> Iterator[str]:
     for index, stage in enumerate(plan["stages"]):
         (first, stop), points = stage["layers"], stage["recompute_points"]
         shown = " ".join(map(str, [*points[:3], "...", points[-1]] if len(points) > 6 else points))
-        rows.append(
-            [
-                index,
-                f"{first}-{stop - 1}",
-                f"{stage['parameters']:,}",
-                in_unit(stage["peak_bytes"], unit),
-                shown,
-            ]
-        )
+        peak = in_unit(stage["peak_bytes"], unit)
+        rows.append([index, f"{first}-{stop - 1}", f"{stage['parameters']:,}", peak, shown])
     yield "Pipeline stages:"
     yield from table([row if plan["recompute"] else row[:-1] for row in rows])
 
@@ -268,13 +256,8 @@ def _memory(plan: Figures, verbose: bool) -> Iterator[str]:
 def _time(plan: Figures, verbose: bool) -> Iterator[str]:
     step, times, unit = plan["step_s"], plan["time"], time_unit([plan["step_s"]])
     yield f"Time of a step, in {unit.name}; communication counts where computing does not hide it:"
-    yield from table(
-        [
-            [title, in_unit(times[k], unit), percent(times[k] / step)]
-            for k, title in _TIMES.items()
-            if times.get(k)
-        ]
-    )
+    spent = {title: times[key] for key, title in _TIMES.items() if times.get(key)}
+    yield from table([[title, in_unit(s, unit), percent(s / step)] for title, s in spent.items()])
     if plan["blocked_attention"]:
         yield "  Attention is priced without cuDNN, which cannot run it for this model, card and precision"
     sent = [

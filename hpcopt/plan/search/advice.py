@@ -84,16 +84,11 @@ def _slow_link(question: PlanRequest, chosen: Candidate) -> Iterator[str]:
     plans = list(_thrifty_plans(question, chosen))
     for layout, values, loss in plans:
         saved, fastest = 1 - layout.time.total / time.total, min(plan.time.total for plan, *_ in plans)
-        if (
-            saved >= _NOTABLE_SHARE
-            and layout.time.total <= _NOTABLE_GAIN * fastest
-            and layout.job.sync_groups > 1
-        ):
+        is_near_fastest = layout.time.total <= _NOTABLE_GAIN * fastest
+        if saved >= _NOTABLE_SHARE and is_near_fastest and (groups := layout.job.sync_groups) > 1:
             flags = " ".join(f"{flag(name)} {value}" for name, value in values.items())
-            settings = question.settings
-            dropped = [flag(name) for name in _STRATEGY if name in settings.given - values.keys()]
+            dropped = [flag(name) for name in _STRATEGY if name in question.settings.given - values.keys()]
             instead = f", without {', '.join(dropped)}" if dropped else ""
-            groups = layout.job.sync_groups
             more = f"; with {groups:,} the gap will be wider" if groups > 4 else ""
             yield (
                 f"Transfers between replicas and stages take {share:.0%} of a step; a plan with {flags} saves "
@@ -178,14 +173,9 @@ def _assumed_host(job: Job, figures: Figures) -> Iterator[str]:
         )
 
 
-def _launcher(question: PlanRequest, chosen: Candidate) -> Iterator[str]:
+def advise(question: PlanRequest, chosen: Candidate, figures: Figures) -> Iterator[str]:
+    yield from _assumed_host(chosen.job, figures)
+    for topic in (_slow_link, _period, _batch, _iteration, _memory, _precision):
+        yield from topic(question, chosen)
     if len(question.hardware.nodes) > 1:
         yield "srun may need --mpi=pmi2 (MPICH) or --mpi=pmix (Open MPI); `hpcopt sbatch` picks it for you."
-
-
-def advise(question: PlanRequest, chosen: Candidate, figures: Figures) -> list[str]:
-    topics = (_slow_link, _period, _batch, _iteration, _memory, _precision, _launcher)
-    return [
-        *_assumed_host(chosen.job, figures),
-        *(line for topic in topics for line in topic(question, chosen)),
-    ]

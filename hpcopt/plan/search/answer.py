@@ -22,17 +22,12 @@ def answer(question: PlanRequest) -> tuple[Job, Figures]:
     job = layouts[0].job if layouts else closest_layout(question)
     figures = figures_of(question, job) | {"saved_bytes": savings(job)}
     if not figures["fits"]:
+        figures |= {"layouts": [], "advice": [], "command": None}
         reason, changes = explain_misfit(question, job)
-        return job, figures | {
-            "layouts": [],
-            "advice": [],
-            "command": None,
-            "remedies": changes,
-            "reason": reason,
-        }
+        return job, figures | {"remedies": changes, "reason": reason}
     return job, figures | {
         "layouts": [headline(question, other.job, like_fullest_shards(other.job)) for other in layouts],
-        "advice": advise(question, layouts[0], figures),
+        "advice": list(advise(question, layouts[0], figures)),
         "command": command_line(job, question.hardware),
     }
 
@@ -65,11 +60,7 @@ def compare_methods(question: PlanRequest) -> list[Figures]:
         layouts = best_layouts(asked)
         job = layouts[0].job if layouts else closest_layout(asked)
         rows.append(headline(asked, job, like_fullest_shards(job)))
-    return [
-        row
-        | {
-            "trainable_share": row["trainable_parameters"] / question.spec.parameters,
-            "speed_against_full": row["tokens_per_s"] / rows[0]["tokens_per_s"],
-        }
-        for row in rows
-    ]
+    for row in rows:
+        row["trainable_share"] = row["trainable_parameters"] / question.spec.parameters
+        row["speed_against_full"] = row["tokens_per_s"] / rows[0]["tokens_per_s"]
+    return rows

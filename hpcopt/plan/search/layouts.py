@@ -57,20 +57,18 @@ class OnGrid:
         # Whoever gives --offload none wants nothing to leave the device.
         may_offload = far and (is_open("offload") or settings.offload != "none")
         may_recompute = is_open("recompute") or settings.recompute
-        in_place_of_offload = question.reach >= SearchScope.OFFLOAD and is_open("offload")
+        moves_state = question.reach >= SearchScope.OFFLOAD
+        in_place_of_offload = moves_state and is_open("offload")
         zero_stages = (0, 1, 3) if far and not settings.decodes else (0, 1)
+        # Two segments recompute only half of the layers.
+        segments = tuple(dict.fromkeys((0, *_SHORT_SEGMENTS, half)))
         options: _Options = {
             "zero_stage": zero_stages if base.grad_sync_size > 1 else (0,),
             "sequence_parallel": (False, True) if grid.tp > 1 and not settings.decodes else (False,),
             "micro_batch_size": tuple(micro >> halvings for halvings in range(micro.bit_length())),
-            # Two segments recompute only half of the layers.
-            "recompute": (1,)
-            if settings.offload_activations
-            else tuple(dict.fromkeys((0, *_SHORT_SEGMENTS, half))),
+            "recompute": (1,) if settings.offload_activations else segments,
             "offload_activations": (False, True) if may_offload and may_recompute else (False,),
-            "offload": ("none", "optimizer", "params")
-            if question.reach >= SearchScope.OFFLOAD
-            else ("none",),
+            "offload": ("none", "optimizer", "params") if moves_state else ("none",),
             "optimizer_bits": (32, 8) if in_place_of_offload and moment_names(settings) else (32,),
         }
         self._options: _Options = {
@@ -112,15 +110,16 @@ class OnGrid:
                 return False
         return True
 
-    def _choices(self, limit: float, **narrowed: tuple[Any, ...]) -> Iterator[Choice]:
-        """Those with the most savings first. Some that do not fit remain."""
-        room, options = self._room(limit), self._options | narrowed
+    def _choices(self, limit: float) -> Iterator[Choice]:
+        """At the smallest micro-batch, those with the most savings first. Some that do not fit remain."""
+        options = self._options | {"micro_batch_size": self._options["micro_batch_size"][-1:]}
         choices = map(Choice._make, product(*(values[::-1] for values in options.values())))
+        room = self._room(limit)
         return (choice for choice in choices if self._is_searched(choice) and self._may_fit(choice, room))
 
     def leanest(self, limit: float) -> Iterator[Choice]:
         """Whichever layout here needs the least memory is among these, unless that is over the limit."""
-        return reversed([*self._choices(limit, micro_batch_size=self._options["micro_batch_size"][-1:])])
+        return reversed([*self._choices(limit)])
 
     def guess(self) -> Job:
         """At that layout: every saving on, and the shortest segments."""
@@ -136,18 +135,14 @@ class OnGrid:
         job = self.job(choice)
         return utilization(job, hardware, limit, ends_only) <= limit and is_allowed(job)
 
-    def _any_fits(self, ends_only: bool) -> bool:
-        choices = self._choices(self._question.limit, micro_batch_size=self._options["micro_batch_size"][-1:])
-        return any(self.fits(choice, ends_only) for choice in choices)
-
     @cached_property
     def can_fit(self) -> bool:
-        return self._any_fits(ends_only=False)
+        return any(map(self.fits, self._choices(self._question.limit)))
 
     @cached_property
     def is_hopeless(self) -> bool:
         """Quicker than `can_fit` for a long pipeline, but it may miss a grid where nothing fits."""
-        return not self._any_fits(ends_only=True)
+        return not any(self.fits(choice, ends_only=True) for choice in self._choices(self._question.limit))
 
     def unsaving(self) -> Iterator[Choice]:
         """Every other layout here is one of these with more savings, and so is slower than that one."""
@@ -199,11 +194,9 @@ def _tp_sizes(question: PlanRequest, plain: Job) -> list[int]:
 
 
 def cp_sizes(plain: Job) -> list[int]:
-    most = (
-        1
-        if plain.spec.recurrent_heads or plain.spec.most_kv_heads
-        else min(plain.grid.size, max(1, plain.settings.seq_len // _FEWEST_TOKENS))
-    )
+    if plain.spec.recurrent_heads or plain.spec.most_kv_heads:
+        return [1]
+    most = min(plain.grid.size, max(1, plain.settings.seq_len // _FEWEST_TOKENS))
     return [cp for cp in range(1, most + 1) if plain.grid.size % cp == 0]
 
 
@@ -222,9 +215,8 @@ def grids_of(question: PlanRequest) -> list[OnGrid]:
     pps = range(1, spec.layers + 1) if is_open("pp") else [plain.grid.pp]
     # Whoever gives both --tp and --pp expects the other ranks to be replicas.
     splits = is_open("cp") and question.reach is SearchScope.ALL and (is_open("tp") or is_open("pp"))
-    for cp, tp, pp in product(
-        cp_sizes(plain) if splits else [plain.grid.cp], _tp_sizes(question, plain), pps
-    ):
+    cps = cp_sizes(plain) if splits else [plain.grid.cp]
+    for cp, tp, pp in product(cps, _tp_sizes(question, plain), pps):
         if hardware.common_ranks % tp == 0 and hardware.ranks % (tp * cp * pp) == 0:
             with suppress(InputError):
                 on_grid = question.fixing(tp=tp, cp=cp, pp=pp)

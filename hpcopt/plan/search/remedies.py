@@ -1,6 +1,6 @@
 """Where nothing fits: changes that would, smallest first. Each is tried by planning again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -26,6 +26,10 @@ _SHORTEST_SEQUENCE = 256
 _MOST_RANKS = 16384
 
 
+def _setting(question: PlanRequest, name: str, values: Iterable[object]) -> Iterator[Remedy]:
+    return ((f"{flag(name)} {value}", question.fixing(**{name: value})) for value in values)
+
+
 def _freed(question: PlanRequest) -> Iterator[Remedy]:
     fixed = [name for name in SEARCHED if name in question.settings.given]
     singly = [[name] for name in fixed]
@@ -47,38 +51,11 @@ def _unkept(question: PlanRequest) -> Iterator[Remedy]:
             yield " ".join(flag_words(settings, names)), freed
 
 
-def _split_tokens(question: PlanRequest) -> Iterator[Remedy]:
-    """Beside a given --tp and --pp, the search leaves --cp alone."""
-    if question.settings.is_open("cp") and not any(map(question.settings.is_open, ("tp", "pp"))):
-        yield from ((f"--cp {cp}", question.fixing(cp=cp)) for cp in cp_sizes(question.job())[1:])
-
-
-def _blocking_saves(question: PlanRequest) -> Iterator[Remedy]:
-    if question.settings.async_save:
-        yield "--no-async-save", question.fixing(async_save=False)
-
-
-def _fuller(question: PlanRequest, demand: Demand) -> Iterator[Remedy]:
-    if question.limit < (needed := ceil(100 * demand.utilization) / 100) <= MOST_UTILIZATION:
-        yield f"--target-utilization {needed:g}", replace(question, limit=needed)
-
-
 def _narrower(question: PlanRequest) -> Iterator[Remedy]:
     gpu = question.hardware.gpu
     if question.settings.precision == "fp32":
         precision = "fp16" if gpu and not gpu.has_bf16 else "bf16"
         yield f"--precision {precision}", question.fixing(precision=precision)
-
-
-def _fewer_bits(question: PlanRequest) -> Iterator[Remedy]:
-    if question.settings.is_open("optimizer_bits"):
-        yield "--optimizer-bits 8", question.fixing(optimizer_bits=8)
-
-
-def _lower_rank(question: PlanRequest) -> Iterator[Remedy]:
-    for rank in RANKS if question.settings.method != "full" and not question.settings.adapter else ():
-        if rank < question.settings.lora_rank:
-            yield f"--lora-rank {rank}", question.fixing(lora_rank=rank)
 
 
 def _shorter(question: PlanRequest) -> Iterator[Remedy]:
@@ -121,30 +98,34 @@ def _works(change: Remedy) -> bool:
     return False
 
 
-def _remedies(question: PlanRequest, replica: list[Footprint], demand: Demand) -> list[str]:
-    """Of each kind of change, the least that is enough."""
-    kinds = (
-        _blocking_saves(question),
-        _split_tokens(question),
-        _freed(question),
-        _unkept(question),
-        _fuller(question, demand),
-        _narrower(question),
-        _fewer_bits(question),
-        _lower_rank(question),
-        _shorter(question),
-        _fewer_trained(question),
-        _more_ranks(question),
-        _more_memory(question, replica),
-    )
-    return list(islice((words for kind in kinds for words, _ in islice(filter(_works, kind), 1)), _SHOWN))
+def _kinds(question: PlanRequest, replica: list[Footprint], demand: Demand) -> Iterator[Iterable[Remedy]]:
+    settings, is_open = question.settings, question.settings.is_open
+    if settings.async_save:
+        yield [("--no-async-save", question.fixing(async_save=False))]
+    # Beside a given --tp and --pp, the search leaves --cp alone.
+    if is_open("cp") and not (is_open("tp") or is_open("pp")):
+        yield _setting(question, "cp", cp_sizes(question.job())[1:])
+    yield _freed(question)
+    yield _unkept(question)
+    if question.limit < (needed := ceil(100 * demand.utilization) / 100) <= MOST_UTILIZATION:
+        yield [(f"--target-utilization {needed:g}", replace(question, limit=needed))]
+    yield _narrower(question)
+    if is_open("optimizer_bits"):
+        yield _setting(question, "optimizer_bits", [8])
+    if settings.method != "full" and not settings.adapter:
+        yield _setting(question, "lora_rank", (rank for rank in RANKS if rank < settings.lora_rank))
+    yield _shorter(question)
+    yield _fewer_trained(question)
+    yield _more_ranks(question)
+    yield _more_memory(question, replica)
 
 
 def explain_misfit(question: PlanRequest, closest: Job) -> tuple[str, list[str]]:
-    """One message, and the changes that it names."""
+    """One message, and the changes that it names: of each kind, the least that is enough."""
     replica = footprints(closest)
     demand = tightest(replica, question.hardware)
-    changes = _remedies(question, replica, demand)
+    least = (next(filter(_works, kind), None) for kind in _kinds(question, replica, demand))
+    changes = [words for words, _ in islice(filter(None, least), _SHOWN)]
     allowed = f", of which a plan may fill {question.limit:.0%}" if question.limit < 1 else ""
     shortage = f"This run does not fit: in the closest layout {demand}{allowed}."
     return f"{shortage} {describe_remedies(changes)}.", changes

@@ -66,21 +66,13 @@ def _fitting(question: PlanRequest, grids: list[OnGrid], most_on_a_grid: int) ->
     while waiting:
         _, _, grid, choice, candidate = heappop(waiting)
         # An alternative should differ by more than the size of its batches or segments.
-        settings = candidate.job.settings
-        kind = (
-            grid,
-            settings.zero_stage,
-            bool(settings.recompute),
-            settings.offload_activations,
-            settings.offload,
-            settings.optimizer_bits,
-        )
+        coarse = choice._replace(sequence_parallel=False, micro_batch_size=0, recompute=choice.recompute > 0)
         if found[grid] == most_on_a_grid or grid.is_hopeless:
             continue
         if not grid.fits(choice):
             add(grid, grid.saving_more(choice))
-        elif kind not in kinds:
-            kinds.add(kind)
+        elif (grid, coarse) not in kinds:
+            kinds.add((grid, coarse))
             found[grid] += 1
             yield candidate
 
