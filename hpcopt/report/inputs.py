@@ -163,9 +163,8 @@ def _read_run(folder: Path) -> Run:
     except HpcoptError as error:  # The log can still be drawn.
         run.ledger_fault = error.cause
     with naming_failure(f"Cannot read {path}", _REMEDY), path.open("rb") as file:
-        for number, line in enumerate(
-            islice(_lines(file), logged_steps(run.ledger) if run.ledger else None), 1
-        ):
+        lines = islice(_lines(file), logged_steps(run.ledger) if run.ledger else None)
+        for number, line in enumerate(lines, 1):
             if step := _step(values := _values(line)):
                 run.add(step)
                 if "job" in values:

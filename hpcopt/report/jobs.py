@@ -23,16 +23,12 @@ _PIXELS, _NAME_PIXELS = 900, 12
 """The height that the rows aim at, and that which a name needs."""
 
 
-def _cause(drop: Drop) -> str:
-    """Silences of different lengths are one cause."""
-    return re.sub(r"\d[\d,]*", "N", drop.why)
-
-
 def _causes(drops: Sequence[Drop]) -> Iterator[tuple[str, str, list[Drop]]]:
     """The legend's words for each, its colour, and its drops."""
     by_cause: dict[str, list[Drop]] = {}
     for drop in drops:
-        by_cause.setdefault(_cause(drop), []).append(drop)
+        # Silences of different lengths are one cause.
+        by_cause.setdefault(re.sub(r"\d[\d,]*", "N", drop.why), []).append(drop)
     groups = sorted(by_cause.items(), key=lambda pair: -len(pair[1]))
     if len(groups) > len(_CAUSES):
         rare = len(_CAUSES) - 1

@@ -7,8 +7,7 @@ from pathlib import PurePath
 from hpcopt.layout.buffers import format_bytes
 from hpcopt.report.inputs import reporting_misfits
 from hpcopt.report.panels import Section, stacked_bars
-from hpcopt.report.runs import BarRow, describe_layout, show_seconds
-from hpcopt.store.bench_tables import Table
+from hpcopt.report.runs import BarRow, describe_layout, overview_table, show_seconds
 from hpcopt.store.plan_file import StoredPlan
 
 _TIMES = {
@@ -24,7 +23,6 @@ _MOST_STAGES = 8
 
 
 def plans_section(plans: Mapping[str, StoredPlan]) -> Section:
-    header = ["plan", "model", "method", "hardware", "layout", "fits", "peak a rank", "step", "tokens/s"]
     overview, memory, times, commands = [], list[BarRow](), list[BarRow](), []
     for name, plan in plans.items():
         with reporting_misfits(name):
@@ -37,7 +35,7 @@ def plans_section(plans: Mapping[str, StoredPlan]) -> Section:
         kind="Plan",
         title=next(iter(plans)) if len(plans) == 1 else f"{len(plans)} plans",
         subtitle="Predictions, not measurements.",
-        overview=[Table("", header, overview)],
+        overview=[overview_table(overview)],
         panels=[
             stacked_bars("Planned memory", memory, format_bytes, "The fullest rank of each stage."),
             stacked_bars("Predicted time of a step", times, show_seconds, to_scale=False),
@@ -46,19 +44,20 @@ def plans_section(plans: Mapping[str, StoredPlan]) -> Section:
     )
 
 
-def _overview(name: str, plan: StoredPlan) -> list[str]:
+def _overview(name: str, plan: StoredPlan) -> dict[str, str]:
     figures, hardware = plan.figures, plan.hardware
-    return [
-        name,
-        PurePath(plan.settings.model).name,
-        plan.settings.method,
-        f"{plan.grid.size:,} x {hardware['gpu'] or ('GPU' if hardware['gpus_per_node'] else 'CPU rank')}",
-        describe_layout(asdict(plan.grid)),
-        {True: "yes", False: "no", None: ""}[figures.get("fits")],
-        format_bytes(figures["peak_bytes"]) if figures.get("peak_bytes") else "",
-        show_seconds(figures["step_s"]) if figures.get("step_s") else "",
-        f"{figures['tokens_per_s']:,.0f}" if figures.get("tokens_per_s") else "",
-    ]
+    device = hardware["gpu"] or ("GPU" if hardware["gpus_per_node"] else "CPU rank")
+    return {
+        "plan": name,
+        "model": PurePath(plan.settings.model).name,
+        "method": plan.settings.method,
+        "hardware": f"{plan.grid.size:,} x {device}",
+        "layout": describe_layout(asdict(plan.grid)),
+        "fits": {True: "yes", False: "no", None: ""}[figures.get("fits")],
+        "peak a rank": format_bytes(figures["peak_bytes"]) if figures.get("peak_bytes") else "",
+        "step": show_seconds(figures["step_s"]) if figures.get("step_s") else "",
+        "tokens/s": f"{figures['tokens_per_s']:,.0f}" if figures.get("tokens_per_s") else "",
+    }
 
 
 def _memory(name: str, plan: StoredPlan) -> Iterator[BarRow]:

@@ -17,6 +17,7 @@ from hpcopt.report.plots import Axis, Line, curves, time_unit
 from hpcopt.store.bench_tables import Table, format_quantity
 from hpcopt.store.pool_inspection import state_of
 from hpcopt.store.run_folder import METRICS
+from hpcopt.system.console import learns_by_reward
 
 T = TypeVar("T")
 Runs = Mapping[str, Run]
@@ -35,6 +36,10 @@ def describe_layout(layout: Mapping[str, int]) -> str:
     return " x ".join(f"{name} {layout[name]}" for name in split) or "1 rank"
 
 
+def overview_table(rows: list[dict[str, str]]) -> Table:
+    return Table("", list(rows[0]), [list(map(str, row.values())) for row in rows])
+
+
 def _from_each(runs: Runs, pick: Callable[[str, Run], Iterator[T]]) -> list[T]:
     found: list[T] = []
     for name, run in runs.items():
@@ -44,27 +49,13 @@ def _from_each(runs: Runs, pick: Callable[[str, Run], Iterator[T]]) -> list[T]:
 
 
 def runs_section(runs: Runs) -> Section:
-    header = [
-        "run",
-        "status",
-        "model",
-        "method",
-        "layout",
-        "strategy",
-        "steps",
-        "tokens/s",
-        "sent",
-        "loss",
-        "held out",
-        "best",
-    ]
     longest = max((run.last["seconds"] for run in runs.values() if run.steps), default=0)
     unit, scale = time_unit(longest)
     return Section(
         kind="Training",
         title=next(iter(runs)) if len(runs) == 1 else f"{len(runs)} runs",
         alerts=_from_each(runs, _alerts),
-        overview=[Table("", header, _from_each(runs, _overview)), differences(runs)],
+        overview=[overview_table(_from_each(runs, _overview)), differences(runs)],
         panels=[
             *_learning(runs, "tokens", "tokens", Axis("tokens")),
             *_learning(runs, "time", "seconds", Axis(f"{unit} of training"), scale),
@@ -101,31 +92,29 @@ def _alerts(name: str, run: Run) -> Iterator[str]:
         yield f"{name}: damaged lines of {METRICS} left out: {run.bad_lines:,} (first: line {run.first_bad_line:,})"
 
 
-def _overview(name: str, run: Run) -> Iterator[list[str]]:
+def _overview(name: str, run: Run) -> Iterator[dict[str, str]]:
     summary, last = run.summary, run.last
-    described = [summary.get("status", "unfinished"), "", "", "", ""]
+    row = {"run": name, "status": state_of(run.ledger) if run.ledger else summary.get("status", "unfinished")}
+    row |= dict.fromkeys(("model", "method", "layout", "strategy"), "")
+    settings = {}
     # A run that failed may have had no time to describe itself.
     if summary and (summary["status"] != "failed" or {"settings", "layout"} <= summary.keys()):
-        settings = summary["settings"]
-        described = [summary["status"], PurePath(settings["model"]).name, settings["method"]]
-        described += [describe_layout(summary["layout"]), settings["strategy"]]
-    if run.ledger:
-        described[0] = state_of(run.ledger)
+        settings, row["layout"] = summary["settings"], describe_layout(summary["layout"])
     if run.is_pool:  # Each job has its own layout.
-        described[3] = f"pool of {counted(len(run.history.jobs.keys() - {''}), 'job')}"
-        if known := run.settings:
-            described[1:] = PurePath(known.model).name, known.method, described[3], known.strategy
-    speed = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
-    figure, named = ("reward", "reward ") if "reward_std" in last else ("loss", "")
-    ends = [f"{named}{last[key]:.4f}" if key in last else "" for key in (figure, f"eval_{figure}")]
+        row["layout"] = f"pool of {counted(len(run.history.jobs.keys() - {''}), 'job')}"
+        settings = run.settings.values({"model", "method", "strategy"}) if run.settings else settings
+    if settings:
+        row["model"] = PurePath(settings["model"]).name
+        row |= {key: settings[key] for key in ("method", "strategy")}
     totals = run.ledger.last.totals if run.ledger and run.ledger.rounds else summary
-    sent = format_bytes(totals["sent_bytes"]) if totals.get("sent_bytes") else ""
-    best = (
-        f"{named}{0.0 - run.best[0] if named else run.best[0]:.4f} at step {run.best[1]:,}"
-        if run.best
-        else ""
-    )
-    yield [name, *map(str, described), f"{last.get('step', 0):,}", speed, sent, *ends, best]
+    row["steps"] = f"{last.get('step', 0):,}"
+    row["tokens/s"] = f"{last['tokens'] / last['seconds']:,.0f}" if last.get("seconds") else ""
+    row["sent"] = format_bytes(totals["sent_bytes"]) if totals.get("sent_bytes") else ""
+    figure, named = ("reward", "reward ") if learns_by_reward(last) else ("loss", "")
+    for title, key in (("loss", figure), ("held out", f"eval_{figure}")):
+        row[title] = f"{named}{last[key]:.4f}" if key in last else ""
+    loss, step = run.best or (0.0, 0)
+    yield row | {"best": f"{named}{0.0 - loss if named else loss:.4f} at step {step:,}" if run.best else ""}
 
 
 def _show_setting(name: str, value: Any) -> str:
@@ -170,10 +159,9 @@ def _learning(runs: Runs, against: str, key: str, x: Axis, scale: float = 1) -> 
     for index, (name, run) in enumerate(runs.items()):
         kind: str = run.settings.objective if run.settings else "sft"
         kind = "on-policy" if run.settings and run.settings.on_policy else kind
-        shown = [] if "reward_std" in run.last else [("loss", kind)]
-        for figure, objective in shown + (
-            [("reward", "sft")] if {"reward", "eval_reward"} & run.last.keys() else []
-        ):
+        shown = [] if learns_by_reward(run.last) else [("loss", kind)]
+        shown += [("reward", "sft")] if {"reward", "eval_reward"} & run.last.keys() else []
+        for figure, objective in shown:
             trained, held_out = (
                 [(a / scale, b) for a, b in run.points(key, y)] for y in (figure, f"eval_{figure}")
             )

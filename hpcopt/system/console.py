@@ -163,24 +163,26 @@ class Display:
             self.say(f"{title}  {text}{held_out}")
 
 
+def learns_by_reward(line: Mapping[str, Any]) -> bool:
+    """Whether a line of metrics is GRPO's, whose loss is only minus its reward."""
+    return "reward_std" in line
+
+
 def _learnt(line: Mapping[str, Any], prefix: str = "") -> str:
     reward, length = line.get(f"{prefix}reward"), line.get(f"{prefix}completion_tokens")
-    figures = (
-        []
-        if "reward_std" in line
-        else [f"loss {format_loss(line[f'{prefix}loss'])}{_preferences(line, prefix)}"]
-    )
+    figures = [] if learns_by_reward(line) else [_loss(line, prefix)]
     figures += [] if reward is None else [f"reward {reward:.4f}"]
     return ", ".join(figures) + ("" if length is None else f" (answers of {length:,.0f} tokens)")
 
 
-def _preferences(line: Mapping[str, Any], prefix: str = "") -> str:
+def _loss(line: Mapping[str, Any], prefix: str) -> str:
+    loss = f"loss {format_loss(line[prefix + 'loss'])}"
     accuracy, chosen, rejected = (
         line.get(prefix + key) for key in ("reward_accuracy", "chosen_reward", "rejected_reward")
     )
     if None in (accuracy, chosen, rejected):
-        return ""
-    return f" (accuracy {accuracy:.0%}; rewards {chosen:+.2f} chosen, {rejected:+.2f} rejected)"
+        return loss
+    return f"{loss} (accuracy {accuracy:.0%}; rewards {chosen:+.2f} chosen, {rejected:+.2f} rejected)"
 
 
 def format_loss(loss: float | None) -> str:
