@@ -143,7 +143,6 @@ class BackgroundAsync(AsyncSgd):
                 ops.combine(move, ratio, move, -ratio, pulled)
                 ops.combine(x, 1.0, x, 1.0, move)
                 ops.combine(pulled, 1.0, pulled, 1.0, move)
-        member.broadcast_copies(master)
         member.publish()
 
     def settle(self, whole: bool = False) -> None:

@@ -163,7 +163,6 @@ class Strategy:
             member.transport.all_reduce(x)
             self._count_sum(x)
             member.backend.ops.combine(x, 1 / member.peers.size, x)
-        member.broadcast_copies(member.state.master)
         member.publish()
         if self.centre:
             member.copy(member.state.master, self.centre)

@@ -150,9 +150,9 @@ class Carry(Periodic):
         else:
             for total, piece in self._summed(self._distances()):
                 self._move_centre(piece, total)
-        self._publish()
+        self.member.publish()
 
-    def _distance(self, piece: Span) -> Array:
+    def distance(self, piece: Span) -> Array:
         """x - c. Only a tensor's owner sends it, since its copies lie in other blocks and would round differently."""
         member, ops = self.member, self.member.backend.ops
         flats = (member.state.master, self.centre, member.flats.get(_CORRECTION))
@@ -167,14 +167,14 @@ class Carry(Periodic):
 
     def _distances(self) -> Iterator[tuple[Array, Span]]:
         for piece in self._pieces:
-            distance = self._distance(piece)
+            distance = self.distance(piece)
             self._add(self._corrected, piece, -self.member.settings.easgd_alpha, distance)
             yield distance, piece
 
     def _send(self, pieces: Sequence[Span]) -> None:
         assert self._sums
         for piece in pieces:
-            sent = self._distance(piece)
+            sent = self.distance(piece)
             self._sent += self._sums.send(sent)
             self._add(self._corrected, piece, -self.member.settings.easgd_alpha, sent)
         self._in_flight.append(pieces)
@@ -205,10 +205,6 @@ class Carry(Periodic):
         for _, x, pending in walk(spans, (member.state.master, "update"), (self._corrected, "update")):
             ops.combine(x, 1.0, x, 1.0, pending)
             ops.fill_zero(pending)
-        self._publish()
-
-    def _publish(self) -> None:
-        self.member.broadcast_copies(self.member.state.master)
         self.member.publish()
 
     def complete(self) -> None:

@@ -74,4 +74,4 @@ class Easgd(Periodic):
         # Sums over replicas may round differently on each shard, and copies must stay equal.
         member.broadcast_copies(self.centre)
         if member.settings.easgd_rule == "paper":
-            member.publish()
+            member.publish(with_copies=False)

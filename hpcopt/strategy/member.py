@@ -98,9 +98,14 @@ class Member:
         if not self.gathered_on_use:
             gather_shares(weights, self.all_buckets, self.group)
 
-    def publish(self) -> None:
-        """Brings the weights that the model computes with up to date with this share of the master weights."""
+    def publish(self, with_copies: bool = True) -> None:
+        """Brings the weights that the model computes with up to date with this share of the master weights.
+
+        `with_copies` first makes that share's copies equal to their owners'.
+        """
         master, low, rest = self.state.master, self.state.low, self.state.rest
+        if with_copies:
+            self.broadcast_copies(master)
         is_sharded = isinstance(rest or master, PartialFlat)
         if not (low and is_sharded):
             self.gather(master)

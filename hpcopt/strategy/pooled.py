@@ -53,9 +53,6 @@ class Pooled(Carry):
             Buffer(OUTBOX, (packed_bytes(codec, size),), BYTE, "strategy", "host"),
         ]
 
-    def distance(self, piece: Span) -> Array:
-        return self._distance(piece)
-
     def retract(self, piece: Span, push: Array) -> None:
         self._add(self._corrected, piece, -self.member.settings.easgd_alpha, push)
 
@@ -67,7 +64,7 @@ class Pooled(Carry):
             self._move_centre(piece, mean)
 
     def publish(self) -> None:
-        self._publish()
+        self.member.publish()
 
     @classmethod
     def weight(cls, settings: Settings, steps: list[int], final: bool) -> float:
