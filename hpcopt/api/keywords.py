@@ -63,22 +63,22 @@ def _typed(name: str, value: Any) -> Any:
     return kind(value)
 
 
-def restored(settings: Settings, values: Mapping[str, Any]) -> Settings:
+def restored(settings: Layered, values: Mapping[str, Any]) -> Settings:
     """With these values, and nothing counted as given."""
     earlier = {name: entry.value for name, entry in settings.entries.items()}
     return Settings(facts=settings.facts).layered(Origin.DEFAULT, earlier | dict(values))
 
 
-def changed(settings: Settings, changes: Mapping[str, Any], allowed: Collection[str]) -> Settings:
+def changed(settings: Layered, changes: Mapping[str, Any], allowed: Collection[str]) -> Settings:
     """Only the changes can be refused as ignored: an earlier setting may lie idle for a while."""
     for name in changes:
         if name not in allowed:
             raise InputError(f"{name!r} cannot be set here. Use some of {', '.join(sorted(allowed))}.")
     values = {name: _typed(name, value) for name, value in changes.items()}
-    settings = restored(settings, {}).layered(Origin.FLAG, values)
+    result = restored(settings, {}).layered(Origin.FLAG, values)
     with naming_keywords():
-        check_settings(settings)
-    return settings
+        check_settings(result)
+    return result
 
 
 def with_defaults(given: Settings, ranks: int, on_a_node: int) -> Settings:

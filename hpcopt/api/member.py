@@ -118,6 +118,11 @@ def make_member(spec: FlatSpec, settings: Settings, caller: Group, local_flats: 
     )
 
 
+def sums_gradients(settings: Settings) -> bool:
+    """Whether a rank's gradients are summed with other ranks'."""
+    return strategy_of(settings).lockstep or settings.group_size > 1
+
+
 def strategy_state(settings: Settings) -> list[StateSpec]:
     """With the outer momentum, which may be switched on later."""
     return strategy_of(settings).state(settings.restating(outer_momentum=0.5))

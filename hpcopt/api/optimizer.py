@@ -20,7 +20,7 @@ from hpcopt.api.keywords import (
     with_defaults,
 )
 from hpcopt.api.matrices import is_matrix, whole_matrices
-from hpcopt.api.member import GRADIENTS
+from hpcopt.api.member import GRADIENTS, sums_gradients
 from hpcopt.api.replica import Replica, check_ranks_agree, group_of, neighbours
 from hpcopt.backend.ops import Array
 from hpcopt.config.settings import Settings
@@ -28,7 +28,6 @@ from hpcopt.errors import InputError
 from hpcopt.layout.spans import Span, cut, merge
 from hpcopt.optim.choice import moment_names, optimizer_of
 from hpcopt.optim.local import LocalOptimizer, clip_factor
-from hpcopt.strategy.choice import strategy_of
 
 _STATE_VERSION = 1
 
@@ -76,7 +75,7 @@ class Optimizer:
             )
             common = with_defaults(given, caller.size, on_a_node)
             on_adamw = [_leaves_muon(common, values) for _, values in groups]
-            self._own_settings = own = [changed(common, values, OF_A_GROUP) for _, values in groups]
+            own = [changed(common, values, OF_A_GROUP) for _, values in groups]
         # A saved state must match this, so it also names the groups that Muon leaves alone.
         self._layout = [
             [*(list(array.shape) for array in arrays), *(["adamw"] if left else [])]
@@ -102,9 +101,8 @@ class Optimizer:
         facts = {"shapes": self._layout, "type": spec.dtype.name, "array library": spec.xp.__name__}
         facts |= as_keywords(settings, AT_THE_START - OF_A_GROUP)
         # Under the other strategies, replicas may differ in their local settings.
-        sums = strategy_of(settings).lockstep or settings.group_size > 1
         for name in sorted(OF_A_GROUP):
-            facts[name] = [getattr(group, name) for group in groups if sums]
+            facts[name] = [getattr(group, name) for group in groups if sums_gradients(settings)]
         return facts
 
     def _local_optimizer(
@@ -144,20 +142,20 @@ class Optimizer:
         self._parameters.write(self._weights)
         return figures
 
-    def _group(self, number: int) -> Settings:
+    def _group(self, number: int) -> LocalOptimizer:
         if not isinstance(number, Integral) or number not in range(len(self._groups)):
             raise InputError(f"There is no group {number!r}. They count from 0 to {len(self._groups) - 1}.")
-        return self._own_settings[number]
+        return self._groups[number]
 
     def settings(self, group: int = 0) -> dict[str, Any]:
         """The settings now in force, with this group's own."""
-        return as_keywords(self._replica.settings, OF_ALL) | as_keywords(self._group(group), OF_A_GROUP)
+        own = self._group(group).settings
+        return as_keywords(self._replica.settings, OF_ALL) | as_keywords(own, OF_A_GROUP)
 
     def configure(self, *, group: int | None = None, **changes: Any) -> None:
         """Changes settings from the next step on, for all groups or for one. If it fails, nothing changes."""
         if group is not None:
-            self._own_settings[group] = changed(self._group(group), changes, OF_A_GROUP)
-            self._configure_groups(self._own_settings)
+            self._group(group).settings = changed(self._group(group).settings, changes, OF_A_GROUP)
             return
         common = changed(self._replica.settings, changes, OF_ALL - FIXED)
         before = self._replica.settings
@@ -167,14 +165,10 @@ class Optimizer:
                     f"{name} cannot change in this way once an Optimizer is made. Make a new one."
                 )
         local = {name: value for name, value in changes.items() if name in OF_A_GROUP}
-        own = [changed(each, local, OF_A_GROUP) for each in self._own_settings]
+        own = [changed(each.settings, local, OF_A_GROUP) for each in self._groups]
         self._replica.configure(common)
-        self._configure_groups(own)
-
-    def _configure_groups(self, own: list[Settings]) -> None:
-        self._own_settings = own
-        for group, settings in zip(self._groups, own, strict=True):
-            group.settings = settings
+        for each, settings in zip(self._groups, own, strict=True):
+            each.settings = settings
 
     def average(self) -> None:
         """Collective. Makes every replica and the centre the same average of all replicas."""
@@ -219,9 +213,8 @@ class Optimizer:
         replica.check_states_agree(details, arrays)
         common = restored(replica.settings, details["settings"])
         replica.load_state(details, arrays, common)
-        self._configure_groups([restored(common, values) for values in details["groups"]])
-        for group in self._groups:
-            group.count = details["updates"]
+        for group, values in zip(self._groups, details["groups"], strict=True):
+            group.settings, group.count = restored(common, values), details["updates"]
         self._parameters.write(self._weights)
 
     def close(self) -> None:

@@ -94,16 +94,9 @@ class Replica:
             transport.all_reduce(self.weights)
         self.strategy = strategy_of(settings)(member)
         self.summing = member.transport if self.strategy.lockstep else member.group.dense
-        self._sum = GradientSum(
-            member.state, member.all_buckets, SumGroups(self.summing) if self.sums else None
-        )
+        self._sum = GradientSum(member.state, member.all_buckets, SumGroups(self.summing))
         self.strategy.start(0, fresh_centre=True)
         self.steps, self.closed = 0, False
-
-    @property
-    def sums(self) -> bool:
-        """Whether gradients are summed with other ranks'."""
-        return self.strategy.lockstep or self.member.group.dense.size > 1
 
     def warn(self) -> None:
         """For the public constructor to call."""

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from hpcopt.api.calls import check_same_call
 from hpcopt.api.keywords import AT_THE_START, OF_A_GROUP, as_keywords, changed, restored, with_defaults
-from hpcopt.api.member import GRADIENTS
+from hpcopt.api.member import GRADIENTS, sums_gradients
 from hpcopt.api.replica import DETAILS, Replica, check_ranks_agree, group_of, neighbours, reading_state
 from hpcopt.backend.ops import Array
 from hpcopt.comm.mpi import threads_may_call
@@ -21,7 +21,6 @@ from hpcopt.config.option import Origin, Resume
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.errors import InputError
 from hpcopt.layout.buffers import FP64
-from hpcopt.strategy.choice import strategy_of
 from hpcopt.torch.buffers import Buffers
 from hpcopt.torch.parameters import TorchParameters, param_groups
 from hpcopt.torch.tensors import broadcast, digest, host_copy, is_plain, on_default_stream
@@ -77,7 +76,7 @@ class Replicas:
             common = with_defaults(given, caller.size, on_a_node)
         common = restored(common, {"learning_rate": max(map(_peak_rate, groups))})
         self._buffers, self._device = Buffers(model), self._parameters.device
-        self._sums = strategy_of(common).lockstep or common.group_size > 1
+        self._sums = sums_gradients(common)
         others = self._parameters.frozen | {name: b for name, b in model.named_buffers() if is_plain(b)}
         check_ranks_agree(caller, self._shared_facts(common, others))
         self._at_centre = False

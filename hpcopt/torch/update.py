@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpcopt.api.member import GRADIENTS
+from hpcopt.api.member import GRADIENTS, sums_gradients
 from hpcopt.api.replica import Replica
 from hpcopt.comm.group import Group
 from hpcopt.errors import InputError
@@ -30,7 +30,7 @@ class Update:
         self._ranks = ranks if replica.strategy.lockstep else replica.member.replica
         """Those that step together."""
         self._parameters, self._optimizers = parameters, optimizers
-        self._lockstep, self._running = replica.sums, False
+        self._lockstep, self._running = sums_gradients(replica.settings), False
         self._means = parameters.views(replica.member.arrays[GRADIENTS]) if self._lockstep else []
         with ranks.agreed():
             if replica.strategy.pull and any(group.get("lr") is None for group in param_groups(optimizers)):
