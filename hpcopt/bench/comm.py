@@ -75,10 +75,8 @@ class Messages:
         backend.upload(base + rank % 7, bucket).wait()
         self._call(collective, bucket)()
         if collective == "all_to_all":
-            sent, others = (
-                base[edges[rank] : edges[rank + 1]] + np.arange(size)[:, None] % 7,
-                np.arange(size) != rank,
-            )
+            sent = base[edges[rank] : edges[rank + 1]] + np.arange(size)[:, None] % 7
+            others = np.arange(size) != rank
             return np.array_equal(backend.to_host(self._parcels(span.size))[others], sent[others])
         if collective == "all_gather":
             expected = base + np.repeat(np.arange(size) % 7, np.diff(edges))
@@ -118,8 +116,8 @@ class Messages:
 
 def _ping_pongs(rig: Rig, scope: str, pair: Group) -> list[Figure]:
     sizes = sweep(rig.options)
-    with rig.transport(pair) as transport:
-        messages = Messages(rig, pair, transport, sizes[-1])
+    with rig.connected(pair) as links:
+        messages = Messages(rig, pair, links.dp, sizes[-1])
         figures = [figure("comm.latency", {"scope": scope}, messages.ping_pong(1))]
         for elements in sizes:
             seconds = messages.ping_pong(elements)
@@ -131,8 +129,8 @@ def _ping_pongs(rig: Rig, scope: str, pair: Group) -> list[Figure]:
 
 def _collectives(rig: Rig, scope: str, group: Group) -> list[Figure]:
     sizes, figures = sweep(rig.options), list[Figure]()
-    with rig.transport(group) as transport:
-        messages = Messages(rig, group, transport, sizes[-1])
+    with rig.connected(group) as links:
+        messages = Messages(rig, group, links.dp, sizes[-1])
         for name in COLLECTIVES:
             for elements in sizes:
                 seconds = messages.collective(name, elements)

@@ -36,8 +36,8 @@ def measure_pairs(rig: Rig) -> None:
     elements = rig.options.max_bytes // 4
 
     def play(pair: Group) -> tuple[float, float]:
-        with rig.transport(pair) as transport:
-            messages = Messages(rig, pair, transport, elements)
+        with rig.connected(pair) as links:
+            messages = Messages(rig, pair, links.dp, elements)
             small, large = (statistics.median(messages.ping_pong(size)) for size in (1, elements))
         return small, 4 * elements / large
 

@@ -16,13 +16,12 @@ from hpcopt.backend.scratch import declare_scratch
 from hpcopt.bench.options import SEQUENCES, SIZES, Options
 from hpcopt.comm.group import Group
 from hpcopt.comm.ranks import Ranks
-from hpcopt.comm.transport import Transport
 from hpcopt.config.settings import Settings
 from hpcopt.engine.declare import declare, workload_of
 from hpcopt.engine.device import open_device, start_backend
 from hpcopt.engine.memory import Memory
 from hpcopt.engine.sizing import make_job
-from hpcopt.engine.transports import connect
+from hpcopt.engine.transports import Transports, connect
 from hpcopt.errors import HpcoptError, InputError
 from hpcopt.families.hf_config import read_spec
 from hpcopt.layout.buffers import FP32, DType, format_bytes
@@ -83,7 +82,7 @@ class Rig:
             hosts.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
         job_ids = filter(None, map(os.environ.get, ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")))
         gpu = self.backend.gpu
-        with self._connected(self.world) as (_, transport):
+        with self.connected(self.world) as links:
             return Machine(
                 device=self.backend.name,
                 description=self.backend.description,
@@ -91,7 +90,7 @@ class Rig:
                 threads=self.settings.threads,
                 hosts=hosts,
                 nodes=[index[node] for node, _ in places],
-                transport=transport,
+                transport=links.description,
                 job_id=next(job_ids, None),
                 versions=versions(),
                 gpu=gpu.name if gpu else None,
@@ -99,24 +98,18 @@ class Rig:
             )
 
     @contextmanager
-    def _connected(self, group: Group) -> Iterator[tuple[Transport, str]]:
+    def connected(self, group: Group) -> Iterator[Transports]:
+        """As replicas would be. Their transport, `dp`, takes `part.chunk` elements at a time."""
         part, node = self._part(group), group.split_by_node()
         ranks = Ranks.arrange(group, node, part.job.grid)
         buffers = [buffer for buffer in declare(part) if buffer.name.startswith("comm.")]
-        links = connect(
-            ranks, self.backend, part.job.settings, Memory(part.job, buffers, self.backend).arrays
-        )
-        yield links.dp, links.description
+        arrays = Memory(part.job, buffers, self.backend).arrays
+        links = connect(ranks, self.backend, part.job.settings, arrays)
+        yield links
         self.backend.synchronize()
         links.close()
         ranks.free()
         node.free()
-
-    @contextmanager
-    def transport(self, group: Group) -> Iterator[Transport]:
-        """The one that replicas would use. It takes `part.chunk` elements at a time."""
-        with self._connected(group) as (transport, _):
-            yield transport
 
     def host(self, rank: int) -> str:
         return self.benchmark.machine.hosts[self.nodes[rank]]

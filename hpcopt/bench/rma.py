@@ -44,7 +44,10 @@ def _play(rig: Rig, labels: dict[str, Label], pair: Group) -> list[Figure]:
     else:
         for elements in sizes:
             figures += origin.arrays(values, elements)
-        figures += origin.counts(counters)
+        figures.append(origin.count("fetch_and_op", lambda _: counters.fetch_and_add(_OWNER, 0, 1)))
+        # Training counts with Compare_and_swap, which can stop at a limit.
+        swap = partial(counters.compare_and_swap, _OWNER, 1)
+        figures.append(origin.count("compare_and_swap", lambda n: swap(n, n + 1)))
         mailbox.post(_OWNER, None)
         mailbox.flush()
     progress.close()
@@ -87,12 +90,7 @@ class _Origin:
         if not np.array_equal(found, start + added):
             self.wrong.append(f"Accumulate or Get_accumulate of {ones.nbytes:,} bytes")
 
-    def counts(self, window: Window) -> Iterator[Figure]:
-        """Training counts with Compare_and_swap, which can stop at a limit."""
-        yield self._count("fetch_and_op", lambda _: window.fetch_and_add(_OWNER, 0, 1))
-        yield self._count("compare_and_swap", lambda n: window.compare_and_swap(_OWNER, 1, n, n + 1))
-
-    def _count(self, name: str, step: Callable[[int], int]) -> Figure:
+    def count(self, name: str, step: Callable[[int], int]) -> Figure:
         found: list[int] = []
         seconds = self._rig.time(lambda: found.append(step(len(found))))
         if found != list(range(len(found))):

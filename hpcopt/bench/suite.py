@@ -19,21 +19,16 @@ from hpcopt.store.bench_file import Benchmark
 def measure(options: Options, world: Group, after_test: Callable[[Benchmark], object]) -> Benchmark:
     """Collective. Every rank calls `after_test` with the results so far."""
     rig = Rig(world, options)
+    asked = {*options.tests, "pairs"} if options.pairs else set(options.tests)
+    tests = {"compute": measure_compute, "comm": measure_comm, "pairs": measure_pairs, "rma": measure_rma}
     with ExitStack() as stack:
-        tests: dict[str, Callable[[], None]] = {
-            "compute": lambda: measure_compute(rig),
-            "comm": lambda: measure_comm(rig),
-            "pairs": lambda: measure_pairs(rig),
-            "rma": lambda: measure_rma(rig),
-            "io": lambda: measure_io(rig, workload),
-            "train": lambda: measure_scaling(rig, workload),
-        }
-        asked = {*options.tests, "pairs"} if options.pairs else set(options.tests)
         if asked & {"io", "train"}:
             workload = stack.enter_context(open_workload(rig))
+            tests["io"] = lambda rig: measure_io(rig, workload)
+            tests["train"] = lambda rig: measure_scaling(rig, workload)
         chosen = [name for name in tests if name in asked]
         for name in chosen:
-            tests[name]()
+            tests[name](rig)
             rig.benchmark.complete = name == chosen[-1]
             after_test(rig.benchmark)
     rig.world.free()

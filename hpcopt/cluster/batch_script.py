@@ -25,7 +25,6 @@ class Allocation:
     """The nodes that one replica, or one sync group, needs to itself."""
     ranks_per_node: int
     gpus_per_node: int
-    gpu_type: str | None
     cpus_per_task: int
     memory: str | None
 
@@ -100,7 +99,7 @@ def _options(job_name: str, request: SlurmRequest, allocation: Allocation) -> li
         "ntasks-per-node": fewest == most and allocation.ranks_per_node,
         "mincpus": fewest < most and allocation.ranks_per_node * allocation.cpus_per_task,
         # Not --gpus-per-task, which hides the node's other GPUs from a rank. NCCL needs to see them.
-        "gpus-per-node": f"{allocation.gpu_type}:{gpus}" if allocation.gpu_type else gpus,
+        "gpus-per-node": f"{request.gpu_type}:{gpus}" if request.gpu_type else gpus,
         "cpus-per-task": allocation.cpus_per_task,
         "mem": None if allocation.memory == NO_MEMORY else allocation.memory,
         "time": request.seconds and _slurm_time(request.seconds),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from importlib import metadata
 
-from hpcopt.comm.mpi import INTEL, describe_library, how_to_get_mpi, is_intel, srun_advice, srun_plugin
+from hpcopt.comm.mpi import INTEL, describe_library, how_to_get_mpi, srun_advice, srun_plugin
 from hpcopt.errors import InputError
 from hpcopt.system.console import Warn
 
@@ -45,7 +45,7 @@ def _plugin_here(warn: Warn) -> str:
             "No MPI library loads here, so the right `srun --mpi=` is not known.",
             f"{how_to_get_mpi()} Or name the job's MPI with --module, or give --mpi.",
         )
-    if is_intel(library):
+    if INTEL in library:
         _warn_of_intel(warn)
     return srun_plugin(library)
 

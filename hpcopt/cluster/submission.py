@@ -68,7 +68,7 @@ def _allocation(request: SlurmRequest, settings: Settings, plan: StoredPlan | No
     together *= math.lcm(settings.ep, 1 if settings.sync_group == "node" else settings.group_size)
     multiple = math.lcm(together, each) // each
     most = max(nodes, (request.most_nodes or nodes) // multiple * multiple)
-    return Allocation(nodes, most, multiple, each, gpus, request.gpu_type, cpus, memory)
+    return Allocation(nodes, most, multiple, each, gpus, cpus, memory)
 
 
 def _warn_of_any_gpu(request: SlurmRequest, plan: StoredPlan | None, warn: Warn) -> None:

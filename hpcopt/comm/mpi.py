@@ -56,13 +56,9 @@ def srun_plugin(library: str) -> str:
     return "pmix" if "Open MPI" in library else "pmi2"
 
 
-def is_intel(library: str) -> bool:
-    return INTEL in library
-
-
 def srun_advice(library: str) -> str:
     """How Slurm starts that MPI. Intel's is not linked to Slurm's PMI library, and has to be told its path."""
-    needs = " with I_MPI_PMI_LIBRARY set to the path of Slurm's libpmi2.so" if is_intel(library) else ""
+    needs = " with I_MPI_PMI_LIBRARY set to the path of Slurm's libpmi2.so" if INTEL in library else ""
     return f"`srun --mpi={srun_plugin(library)}`{needs}"
 
 
