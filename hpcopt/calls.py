@@ -104,7 +104,7 @@ class _Call:
                     raise InputError(
                         f"{self._function} does not take {name}.", f"It takes {', '.join(names)}."
                     )
-        return Settings.of(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+        return Settings.of(**values)
 
 
 @contextmanager
@@ -170,11 +170,8 @@ def generate(
                 raise InputError(f"batch_size is {batch_size}.", "Give 1 or more.")
         asked = call.settings(settings, ("chat_template", *COLUMN_SETTINGS, *MACHINE_SETTINGS))
         texts = [prompts] if isinstance(prompts, str) else prompts or ()
-        files = (
-            call.files("prompts", ({"prompt": text} for text in texts))
-            if data is None
-            else call.files("data", data)
-        )
+        rows = ({"prompt": text} for text in texts)
+        files = call.files("prompts", rows) if data is None else call.files("data", data)
         output = world.once(lambda: call.temporary("answers.jsonl"))
         rewards = [reward] if isinstance(reward, str) or callable(reward) else reward
         request = AnswerRequest(files, output, sampling, chat, batch_size, False, system, rewards)

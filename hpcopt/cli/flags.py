@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from hpcopt.config.groups.base import flag
 from hpcopt.config.option import Origin
-from hpcopt.config.settings import OPTIONS, Settings
+from hpcopt.config.settings import OPTIONS, Settings, with_tuples
 from hpcopt.config.values import checked, kinds, refuse_empty
 from hpcopt.errors import InputError
 from hpcopt.store.text_file import read_toml
@@ -67,16 +67,11 @@ def _details(name: str) -> dict[str, Any]:
 
 def read_settings(args: argparse.Namespace, unexpanded: Collection[str] = ()) -> Settings:
     """`unexpanded` names the run file's paths whose variables only the job will have."""
-    settings = Settings()
-    for origin, values in (
-        (Origin.FLAG, {name: value for name, value in vars(args).items() if name in OPTIONS}),
-        (Origin.RUN_FILE, _read_run_file(Path(args.config), unexpanded) if args.config else {}),
-    ):
-        if isinstance(values.get("lora_targets"), list):
-            values["lora_targets"] = ",".join(values["lora_targets"])
-        settings = settings.layered(
-            origin, {n: tuple(v) if isinstance(v, list) else v for n, v in values.items()}
-        )
+    flags = with_tuples({name: value for name, value in vars(args).items() if name in OPTIONS})
+    if isinstance(flags.get("lora_targets"), tuple):
+        flags["lora_targets"] = ",".join(flags["lora_targets"])
+    from_file = _read_run_file(Path(args.config), unexpanded) if args.config else {}
+    settings = Settings.of(**flags).layered(Origin.RUN_FILE, from_file)
     for name, value in settings.values(settings.given).items():
         refuse_empty(name, value)
     return settings
@@ -108,10 +103,10 @@ def _read_run_file(path: Path, unexpanded: Collection[str]) -> dict[str, Any]:
     return values | {name: _expanded(values[name], f"{path}: {keys[name]}") for name in paths}
 
 
-def _expanded(value: str | list[str], place: str) -> str | list[str]:
+def _expanded(value: str | tuple[str, ...], place: str) -> str | tuple[str, ...]:
     """A path in a run file gets what the shell would have done for a flag."""
-    if isinstance(value, list):
-        return [str(_expanded(path, place)) for path in value]
+    if isinstance(value, tuple):
+        return tuple(str(_expanded(path, place)) for path in value)
     try:
         return os.path.expanduser(string.Template(value).substitute(os.environ))  # noqa: PTH111
     except KeyError as error:

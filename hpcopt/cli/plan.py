@@ -11,6 +11,7 @@ from hpcopt.cli.flags import add_settings, flag_adder, read_settings
 from hpcopt.cli.plan_hardware import add_hardware, given_rates, hardware_warnings, read_hardware, with_device
 from hpcopt.cli.plan_length import length_from_tokens, open_parent, planned_steps, token_file
 from hpcopt.config.groups.model import TINY
+from hpcopt.config.layers import BATCH_SHAPE
 from hpcopt.config.option import Origin
 from hpcopt.config.recipes import left_to_data
 from hpcopt.config.rules import check_pool, check_settings, check_values
@@ -40,7 +41,6 @@ from hpcopt.system.console import Display
 from hpcopt.training.setup.branch import sizes_for
 
 _PLACEHOLDER = "MODEL"
-_BATCH_SHAPE = {"seq_len", "global_batch_size"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -128,7 +128,7 @@ def _assumed(start: Start, settings: Settings) -> Iterator[str]:
         yield "The first run on a machine also compiles the kernels, which takes about a minute."
     if start.chosen.guessed and settings.token_rows:
         yield "The weights are not here, so --train-tokens auto is counted as all of the template's markers."
-    if settings.data and left_to_data(settings) & _BATCH_SHAPE and not _is_counted(settings):
+    if settings.data and left_to_data(settings) & BATCH_SHAPE and not _is_counted(settings):
         yield "`train` fits the batch and --seq-len to the data. Plan with a file from `hpcopt prepare` to see how."
 
 
@@ -181,11 +181,8 @@ def run(args: argparse.Namespace) -> int:
             None, [quota, *_lacking(source, settings), *_assumed(start, job.settings)]
         )
         if settings.pool:
-            figures["pool"] = asdict(
-                pool_traffic(
-                    job, args.jobs or 1, len(question.hardware.nodes), figures["step_s"], figures["steps"]
-                )
-            )
+            jobs, nodes = args.jobs or 1, len(question.hardware.nodes)
+            figures["pool"] = asdict(pool_traffic(job, jobs, nodes, figures["step_s"], figures["steps"]))
     if args.compare:
         figures["methods"] = compare_methods(question)
     if figures["fits"] and args.output is not None:

@@ -17,6 +17,8 @@ def _names(*policies: Resume) -> set[str]:
 
 
 _SHAPING = _names(Resume.FIXED, Resume.BY_REPLICAS, Resume.LOWER)
+_LENGTH = _names(Resume.LENGTH)
+BATCH_SHAPE = {"seq_len", "global_batch_size"}
 _STAGE = {name for name, option in OPTIONS.items() if option.group in ("data", "steps", "optimizer")}
 _STAGE -= {"objective", "optimizer", "momentum", "dampening", "nesterov"}
 """What a branch may change. The rest decides which tensors a checkpoint holds, and what they mean."""
@@ -74,9 +76,9 @@ def _earlier_defaults(settings: Settings, earlier: Settings) -> dict[str, Any]:
         names -= {"lora_alpha"}
     if changed & {"tp", "pp", "cp", "sync_group"}:
         names -= _by_replicas(earlier)
-    if settings.given & _names(Resume.LENGTH):
+    if settings.given & _LENGTH:
         names -= {"epochs"}
-    if changed & {"seq_len", "global_batch_size", *_names(Resume.LENGTH)}:
+    if changed & (BATCH_SHAPE | _LENGTH):
         names -= _by_length(earlier)
     return earlier.values(names - earlier.given)
 
@@ -141,8 +143,8 @@ def with_first_attempt(settings: Settings, first: Settings, *, diverged: bool, s
     """For a run that ended before its first checkpoint. The same flags or none repeat it; others replace it."""
     describing = (_SHAPING | _names(Resume.MOVE)) - (_names(Resume.LOWER) if diverged else set())
     if named := settings.given & describing:
-        named |= settings.given & _names(Resume.LENGTH)
-        same_names = named == first.given & (describing | _names(Resume.LENGTH))
+        named |= settings.given & _LENGTH
+        same_names = named == first.given & (describing | _LENGTH)
         if not (same_names and all(is_same(name, settings, first) for name in named)):
             return settings
     defaults = _earlier_defaults(settings.without(*named), first)
@@ -150,12 +152,10 @@ def with_first_attempt(settings: Settings, first: Settings, *, diverged: bool, s
         settings = settings.layered(
             Origin.PLAN, first.values(first.given - settings.given - _names(Resume.JOB))
         )
-    for name in () if same_ranks else (*_by_replicas(first), "precision"):
-        defaults.pop(name, None)
+    dropped = set() if same_ranks else {*_by_replicas(first), "precision"}
     if not same_ranks and first.has_centre:  # Each replica needs a sequence.
-        for name in ("global_batch_size", *_by_length(first)):
-            defaults.pop(name, None)
-    return settings.layered(Origin.CHECKPOINT, defaults)
+        dropped |= {"global_batch_size", *_by_length(first)}
+    return settings.layered(Origin.CHECKPOINT, {n: v for n, v in defaults.items() if n not in dropped})
 
 
 def repeats(settings: Settings, done: Settings) -> bool:
@@ -198,8 +198,8 @@ def with_checkpoint(
     names = _SHAPING | _names(Resume.MOVE, Resume.CARRY)
     if settings.pool:  # Its jobs may have any devices.
         names -= {"precision"} - saved.given
-    if not settings.given & _names(Resume.LENGTH):
-        names |= _names(Resume.LENGTH)
+    if not settings.given & _LENGTH:
+        names |= _LENGTH
     grid = settings.given & {"tp", "pp", "cp"}
     if settings.values(grid) == saved.values(grid) and ranks % (saved.tp * saved.cp * saved.pp) == 0:
         # Another device or replica count wants another micro-batch, unless the user chose it.
@@ -208,13 +208,11 @@ def with_checkpoint(
             names.remove("offload_dir")
     resumed = settings.layered(Origin.CHECKPOINT, saved.values(names), saved.given)
     resumed = _with_groups_that_fit(resumed, settings.given, ranks).knowing(token_ids=saved.token_rows)
+    replica_size = resumed.tp * resumed.cp * resumed.pp
     if ranks and resumed.ep > 1 and "ep" not in settings.given and resumed.sync_group != "node":
-        replicas = max(1, ranks // (resumed.tp * resumed.cp * resumed.pp))
+        replicas = max(1, ranks // replica_size)
         resumed = resumed.restating(ep=math.gcd(resumed.ep, resumed.grad_sync_size(replicas)))
-    if (
-        ranks != saved_replicas * resumed.tp * resumed.cp * resumed.pp
-        or resumed.sync_group != saved.sync_group
-    ):
+    if ranks != saved_replicas * replica_size or resumed.sync_group != saved.sync_group:
         return resumed.without(*_by_replicas(saved) - resumed.given)
     return resumed
 
@@ -230,16 +228,13 @@ def with_parent(
     )
     dropped = {name for changed in given & _BELONGS_TO.keys() for name in _BELONGS_TO[changed]}
     dropped |= _STAGE - applying(branch, _STAGE)
-    if given & {"lr_schedule", *_names(Resume.LENGTH)}:
+    if given & {"lr_schedule", *_LENGTH}:
         dropped |= {"decay_steps"} - saved.given
     changed = {name for name in given & _STAGE if not is_same(name, settings, saved)}
     if "data" in changed:
         dropped |= REFITTED - saved.given
-    if changed & {"seq_len", "global_batch_size", *_names(Resume.LENGTH)}:
+    if changed & (BATCH_SHAPE | _LENGTH):
         dropped |= {"eval_every"} - saved.given
-    if not ranks or (given | dropped) & {
-        "seq_len",
-        "global_batch_size",
-    }:  # Another layout may now be the best.
+    if not ranks or (given | dropped) & BATCH_SHAPE:  # Another layout may now be the best.
         dropped |= _names(Resume.LAYOUT) - saved.given
     return branch.without(*dropped - given).restating(branch=str(path.absolute()))

@@ -144,16 +144,10 @@ def check_settings(settings: Settings) -> None:
     for applies, cause, remedy in _CONFLICTS:
         if applies(settings):
             raise InputError(cause, remedy)
+    decoding = "--on-policy" if settings.on_policy else "--objective grpo" if settings.samples else "--reward"
     for name, (conflicts, reason) in _NOT_WITH_SAMPLING.items() if settings.decodes else ():
         if conflicts(settings):
-            cause = (
-                "--on-policy"
-                if settings.on_policy
-                else "--objective grpo"
-                if settings.samples
-                else "--reward"
-            )
-            raise InputError(f"This {flag(name)} does not go with {cause}: {reason}.", "Drop it.")
+            raise InputError(f"This {flag(name)} does not go with {decoding}: {reason}.", "Drop it.")
 
 
 def _check_bounds(name: str, value: float, bounds: str) -> None:

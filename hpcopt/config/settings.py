@@ -28,6 +28,11 @@ def with_zero_as_stage(values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags and files give lists, and settings must be hashable."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
 class Settings(
     ModelConfig,
     DataConfig,
@@ -68,11 +73,7 @@ class Settings(
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        values = {
-            name: tuple(v) if isinstance(v, list) else v
-            for name, v in with_zero_as_stage(stored).items()
-            if name in OPTIONS
-        }
+        values = with_tuples({name: v for name, v in with_zero_as_stage(stored).items() if name in OPTIONS})
         if values.get("keep_checkpoints") is None:  # Earlier releases kept all, unless they stored a number.
             values["keep_checkpoints"] = "all"
         named = {"zero_stage" if name == "zero" else name for name in stored["given"]}

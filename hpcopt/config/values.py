@@ -8,7 +8,7 @@ from types import NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from hpcopt.config.groups.base import flag
-from hpcopt.config.settings import OPTIONS, Settings, with_zero_as_stage
+from hpcopt.config.settings import OPTIONS, Settings, with_tuples, with_zero_as_stage
 from hpcopt.errors import InputError
 
 _ELSEWHERE = {"--lr": "--learning-rate", "--batch-size": "--global-batch-size", "--steps": "--max-steps"}
@@ -55,7 +55,7 @@ def checked(given: Mapping[str, Any], origin: object) -> dict[str, Any]:
             raise InputError(
                 f"{origin}: the value of {key} is too large.", "See --help-all for what it takes."
             ) from None
-    return with_zero_as_stage(values)
+    return with_tuples(with_zero_as_stage(values))
 
 
 def _typed(name: str, value: Any, place: str) -> Any:
