@@ -188,29 +188,18 @@ class RankSpec:
             for group in COPY_GROUPS
         }
 
-    def _experts(self, role: Role) -> list[Span]:
-        return self.table.spans(role, lambda block: block.rule == "expert") if self.job.grid.ep > 1 else []
-
     @cached_property
     def _splits(self) -> dict[Role, ZeroSplit]:
-        job = self.job
+        job, table, splits = self.job, self.table, {}
         limits = (
             bucket_limit(job.settings, job.grad_sync_size),
             bucket_limit(job.settings, job.grad_sync_size // job.grid.ep),
         )
-        copies: dict[Role, list[Span]] = {"trained": list(chain(*self.copies.values()))}
-        return {
-            role: ZeroSplit(
-                self.table,
-                role,
-                job.holders,
-                limits,
-                job.band_rows,
-                copies.get(role, ()),
-                self._experts(role),
-            )
-            for role in ROLES
-        }
+        for role in ROLES:
+            copies = list(chain(*self.copies.values())) if role == "trained" else []
+            experts = table.spans(role, lambda block: block.rule == "expert") if job.grid.ep > 1 else []
+            splits[role] = ZeroSplit(table, role, job.holders, limits, job.band_rows, copies, experts)
+        return splits
 
     def split(self, role: Role = "trained") -> ZeroSplit:
         return self._splits[role]

@@ -105,16 +105,7 @@ def runs_within(indices: Sequence[int], within: Span) -> Iterator[tuple[Span, Sp
 
 def intersect(left: Sequence[Span], right: Sequence[Span]) -> list[Span]:
     """What two ascending lists of disjoint spans have in common, cut at the edges of both."""
-    common = []
-    i = j = 0
-    while i < len(left) and j < len(right):
-        if (both := left[i].overlap(right[j])).size:
-            common.append(both)
-        if left[i].stop <= right[j].stop:
-            i += 1
-        else:
-            j += 1
-    return common
+    return [both for span in left for both in overlaps(right, span)]
 
 
 def overlaps(spans: Sequence[Span], within: Span) -> Iterator[Span]:

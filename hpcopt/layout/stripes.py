@@ -49,9 +49,8 @@ def declare_saving(job: Job, specs: Sequence[StateSpec]) -> list[Buffer]:
     if not any(settings.save_interval):
         return []
     total, stripe = saved_elements(job, specs), stripe_elements()
-    count = ceil_div(
-        ceil_div(total, stripe) + 1, ranks
-    )  # The file's header may push them over one more edge.
+    # The file's header may push them over one more edge.
+    count = ceil_div(ceil_div(total, stripe) + 1, ranks)
     slots = count if settings.async_save else min(count, WRITING_THREADS + 1)
     place: Place = "device" if settings.device == "cpu" else "host"
     return [

@@ -52,15 +52,11 @@ def bands(unit: ParamGroup, most_rows: int) -> list[tuple[Span, Span]]:
         return []
     assert table.span.start == 0
     (count, width), start = table.shape, unit.spans[table.role].start
-    return [
-        (
-            rows,
-            Span(rows.start * width, rows.stop * width if rows.stop < count else table.span.stop).shifted(
-                start
-            ),
-        )
-        for rows in cut([Span(0, count)], most_rows)
-    ]
+    found = []
+    for rows in cut([Span(0, count)], most_rows):
+        stop = rows.stop * width if rows.stop < count else table.span.stop
+        found.append((rows, Span(rows.start * width, stop).shifted(start)))
+    return found
 
 
 def beside_table(unit: ParamGroup) -> dict[Role, Span]:
@@ -134,13 +130,8 @@ class ZeroSplit:
 
     @cached_property
     def _runs(self) -> list[Span]:
-        spans = (
-            Span(0, self.table.size(self.role)),
-            *self.passing,
-            *self.staying,
-            *self.copies,
-            *self.experts,
-        )
+        whole = Span(0, self.table.size(self.role))
+        spans = (whole, *self.passing, *self.staying, *self.copies, *self.experts)
         return [Span(*ends) for ends in pairwise(sorted({edge for span in spans for edge in span}))]
 
     def _cut(self, run: Span) -> _Cut:

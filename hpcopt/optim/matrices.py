@@ -63,9 +63,8 @@ class WholeMatrices:
         for turn in self._rounds:
             stack = self._arrays[_STACK][: prod(turn.shape)].reshape(turn.shape)
             self._move(stack, turn.lent, turn.borrowed, inward=True)
-            self._move(
-                work(stack, self._arrays) if len(stack) else stack, turn.returned, turn.results, inward=False
-            )
+            result = work(stack, self._arrays) if len(stack) else stack
+            self._move(result, turn.returned, turn.results, inward=False)
         self._gather_shares()
 
     def _copy(self, values: Array, stack: Array, piece: MatrixPiece, inward: bool) -> None:
@@ -85,14 +84,10 @@ class WholeMatrices:
         for span, values in walk(list(own), (self._gradients, "read" if inward else "write")):
             self._copy(values, stack, own[span], inward)
         for peer in sorted({*held, *whole} - {rank}, key=lambda peer: (peer + rank) % size):
-            pieces, capacity = (
-                {piece.span: piece for piece in whole.get(peer, ())},
-                self._arrays[_PARCELS].shape[1],
-            )
-            mine, theirs = (
-                parcels((piece.span for piece in held.get(peer, ())), capacity),
-                parcels(pieces, capacity),
-            )
+            capacity = self._arrays[_PARCELS].shape[1]
+            pieces = {piece.span: piece for piece in whole.get(peer, ())}
+            mine = parcels((piece.span for piece in held.get(peer, ())), capacity)
+            theirs = parcels(pieces, capacity)
             for of_gradient, of_stack in zip_longest(mine, theirs, fillvalue=dict[Span, Span]()):
                 self._trade(peer, stack, of_gradient, {pieces[s]: at for s, at in of_stack.items()}, inward)
 

@@ -41,9 +41,8 @@ class Participant:
 
     def run(self) -> bool:
         """Returns whether the run is finished, rather than this job stopped."""
-        while not (
-            own := OwnSeat(self.folder, self.clock, self.label, self.patience, self.is_stuck)
-        ).ledger.finished:
+        take_seat = partial(OwnSeat, self.folder, self.clock, self.label, self.patience, self.is_stuck)
+        while not (own := take_seat()).ledger.finished:
             try:
                 if not ((start := self._start(own)) and _Shift(self, own, *start).work()):
                     own.leave()
@@ -356,9 +355,8 @@ class _Shift:
                 self._enter_round(ledger, name, index, pushes, started)
                 break
             own.change()
-            if (
-                own.ledger.last.name != ledger.last.name
-            ):  # Another job was faster, and has swept the pushes away.
+            # Another job may have been faster, and have swept the pushes away.
+            if own.ledger.last.name != ledger.last.name:
                 return
             faults |= {path.name: fault for path, fault in index.items()}
             pushes = [(push, about) for push, about in pushes if push.name not in faults]
@@ -402,11 +400,8 @@ class _Shift:
         own = self._own
         self._epoch = max(self._epoch, own.ledger.last.totals["seconds"] - self._clock.now())
         while self._at < own.ledger.last.number:
-            if (
-                (held := own.ledger.round(self._at))
-                and held.figures is None
-                and own.ledger.keeper == own.number
-            ):
+            held = own.ledger.round(self._at)
+            if held and held.figures is None and own.ledger.keeper == own.number:
                 self._keeper.do_duty(held)
             if (following := own.ledger.round(self._at + 1)) is None:  # It is too slow to follow.
                 self._hand_in()
