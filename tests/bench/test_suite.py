@@ -61,15 +61,15 @@ def _in_rig(change):
 
 
 def _in_transports(name, then, applies):
-    original = Rig.transport
+    original = Rig.connected
 
-    def transport(rig, group):
+    def connected(rig, group):
         stack = ExitStack()
         made = stack.enter_context(original(rig, group))
-        stack.enter_context(_after(made, name, then, applies))
+        stack.enter_context(_after(made.dp, name, then, applies))
         return mock.MagicMock(__enter__=lambda _: made, __exit__=lambda _, *error: stack.__exit__(*error))
 
-    return mock.patch.object(Rig, "transport", transport)
+    return mock.patch.object(Rig, "connected", connected)
 
 
 @pytest.mark.long
