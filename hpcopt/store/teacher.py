@@ -1,18 +1,12 @@
-"""Finds --teacher, and fits its vocabulary to the student's."""
+"""Finds --teacher, and the tokens that it shares with the student."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import replace
 
 from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer.files import VOCABULARY
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
-from hpcopt.engine.state import Source, Values
 from hpcopt.errors import InputError
-from hpcopt.layout.spans import Box, Span, box_shape
-from hpcopt.layout.tensors import Tensor
 from hpcopt.store.hf.source import ModelSource, find_model
 from hpcopt.store.start import tokenizer_for
 from hpcopt.store.token_choice import tokenizer_size
@@ -55,21 +49,3 @@ def _check_same_tokens(student: Tokenizer, teacher: Tokenizer) -> None:
             "Its tokenizer is not the student's, so their logits cannot be compared.",
             "Take a teacher with the same one, or fine-tune on what `hpcopt generate --data` answers.",
         )
-
-
-@dataclass(frozen=True)
-class Resized:
-    """A teacher's weights, with token tables as long as the student's. The rows that it lacks are 0."""
-
-    source: Source
-    tensors: Mapping[str, Tensor]
-    """Its own."""
-
-    def read(self, tensor: Tensor, box: Box) -> Values:
-        own = self.tensors[tensor.name]
-        if (rows := box[0].overlap(Span(0, own.shape[0]))) == box[0]:
-            return self.source.read(own, box)
-        values = np.zeros(box_shape(box), np.float32)
-        if rows.size:
-            values[: rows.size] = self.source.read(own, (rows, *box[1:]))
-        return values

@@ -84,18 +84,23 @@ def _check_stored(name: str, stored: StoredTensor, expected: Mapping[str, Tensor
 
 
 @dataclass(frozen=True)
-class _Grown:
-    """The rows of new tokens are zeros, which add nothing to a base's fingerprint. Trained rows replace them."""
+class Resized:
+    """A model's weights, with token tables of another length: a student's, or one that has grown.
 
-    stored: Source
-    vocab: int
+    The rows that it lacks are zeros, which add nothing to a base's fingerprint.
+    """
+
+    source: Source
+    tensors: Mapping[str, Tensor]
+    """Its own."""
 
     def read(self, tensor: Tensor, box: Box) -> Values:
-        if tensor.name not in (EMBEDDING, HEAD):
-            return self.stored.read(tensor, box)
+        own = self.tensors[tensor.name]
+        if (rows := box[0].overlap(Span(0, own.shape[0]))) == box[0]:
+            return self.source.read(own, box)
         values = np.zeros(box_shape(box), np.float32)
-        if (old := box[0].overlap(Span(0, self.vocab))).size:
-            values[: old.size] = self.stored.read(tensor, (old, box[1]))
+        if rows.size:
+            values[: rows.size] = self.source.read(own, (rows, *box[1:]))
         return values
 
 
@@ -169,5 +174,6 @@ def base_weights(source: ModelSource, settings: Settings) -> Source:
     if settings.from_scratch:
         return RandomWeights(settings.seed, source.spec.init_std)
     spec = source.with_config(vocab_size=source.new_tokens.start).spec if source.new_rows else source.spec
-    stored = SafetensorsWeights(stored_weights(source), tensor_table(spec, Tuning()).tensors, source.name)
-    return _Grown(stored, spec.vocab) if source.new_rows else stored
+    tensors = tensor_table(spec, Tuning()).tensors
+    stored = SafetensorsWeights(stored_weights(source), tensors, source.name)
+    return Resized(stored, tensors) if source.new_rows else stored

@@ -6,8 +6,8 @@ from hpcopt.errors import InputError
 from hpcopt.inference.loaded import open_on_ranks
 from hpcopt.layout.sharding import tensor_table
 from hpcopt.layout.tensors import Tuning
+from hpcopt.store.hf.weights import Resized
 from hpcopt.store.start import Start, find_start
-from hpcopt.store.teacher import Resized
 
 
 def load_teacher(engine: Engine, start: Start) -> None:
