@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 
-from hpcopt.comm.mailbox import Mailbox
 from hpcopt.comm.ranks import Ranks
 from hpcopt.data.rewards import Rewards, Scored, total
 from hpcopt.errors import HpcoptError
@@ -15,7 +14,6 @@ from hpcopt.system import signals
 MEETING_SECONDS = 1.0
 BATCHES_AHEAD = 32
 """How far replicas may run ahead of the first missing answer. It bounds what waits in rank 0's memory."""
-_TAG = 1
 
 Progress = Callable[[int, int], None]
 
@@ -33,7 +31,6 @@ class AnsweringReplica:
         """Only rank 0 has the `file` and the `rewards`."""
         self._rewards, self._scores = rewards, ranks.world.bcast(bool(rewards))
         self._prompts, self._share, self._batch, self._ranks, self._file = prompts, share, batch, ranks, file
-        self._mailbox = Mailbox(ranks.dp, _TAG)
         self._next: Prompt | None = None
         self._records: list[tuple[Record, Scored | None]] = []
         self._failure: HpcoptError | None = None
@@ -51,15 +48,11 @@ class AnsweringReplica:
 
     def _meet(self) -> int:
         """Returns the number of answers in the file."""
-        records, self._records = self._records, []
-        if self._file:
-            records += [record for _ in range(1, self._ranks.dp.size) for record in self._mailbox.take()]
-        elif self._ranks.leads:
-            self._mailbox.post(0, records)
-            self._mailbox.flush()
+        gathered = self._ranks.dp.gather(self._records) if self._ranks.leads else []
+        self._records = []
         with self._ranks.world.agreed():
             if self._file:
-                self._add(self._file, records)
+                self._add(self._file, [answer for theirs in gathered for answer in theirs])
             if self._failure:
                 raise self._failure
         return self._ranks.world.bcast(self._file.counts.answers if self._file else 0)
@@ -67,9 +60,8 @@ class AnsweringReplica:
     def _add(self, file: AnswersFile, answers: list[tuple[Record, Scored | None]]) -> None:
         records = [record for record, _ in answers]
         if self._rewards:
-            for record, own in zip(
-                records, self._rewards.score([each for _, each in answers if each]), strict=True
-            ):
+            scores = self._rewards.score([each for _, each in answers if each])
+            for record, own in zip(records, scores, strict=True):
                 record |= {"reward": total(own)} | ({"rewards": own} if len(own) > 1 else {})
         file.add(records)
 
@@ -85,10 +77,9 @@ class AnsweringReplica:
                 return
             try:
                 for answer in self._batch.step():
-                    record = self._prompts.record(answer.prompt, answer.tokens, answer.stopped)
-                    scored = (
-                        self._prompts.scored(answer.prompt, answer.tokens, record) if self._scores else None
-                    )
+                    prompt, tokens = answer.prompt, answer.tokens
+                    record = self._prompts.record(prompt, tokens, answer.stopped)
+                    scored = self._prompts.scored(prompt, tokens, record) if self._scores else None
                     self._records.append((record, scored))
             except HpcoptError as error:
                 self._failure = error
