@@ -48,9 +48,8 @@ def finish(session: Session, loop: Loop) -> Ending:
             loop.saver.wait()
         except HpcoptError as second:
             session.display.warn(str(second))
-        return Ending(
-            "failed", DivergenceError(error.cause, _roll_back(session, loop)) if diverged else error
-        )
+        failure = DivergenceError(error.cause, _roll_back(session, loop)) if diverged else error
+        return Ending("failed", failure)
 
 
 def _check_final_model(session: Session, loop: Loop) -> None:
@@ -81,9 +80,8 @@ def check_not_ruined(session: Session, totals: Totals, excess: float) -> None:
     """A model that began badly, or one that only knows its training data too well, has not diverged."""
     uniform = math.log(session.job.spec.vocab)
     first, last = session.engine.ranks.world.bcast((totals.first_loss, totals.loss))
-    held_out = (
-        None if session.job.settings.objective == "grpo" else totals.eval_loss
-    )  # A reward has any size.
+    # A reward has any size.
+    held_out = None if session.job.settings.objective == "grpo" else totals.eval_loss
     loss = 2 * uniform + excess if held_out is None else held_out
     fits_training_data = not excess and (last or 0.0) <= uniform
     if loss > 2 * max(uniform, first or 0.0) and not fits_training_data:

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from hpcopt.errors import DivergenceError
@@ -31,7 +30,7 @@ from hpcopt.training.sync_points import Request, SyncPoints
 
 # fp16 may need this many halvings of its loss scale; in other types a few failures in a row mean divergence.
 MOST_SKIPS_IN_A_ROW = {"fp16": 30, "bf16": 5, "fp32": 5}
-_STOPS = {
+STOPS = {
     Request.SIGNAL: "a signal asked for it",
     Request.TIME_LIMIT: "the time limit is near",
     Request.FOLDER_LOST: "the run folder was removed, and is made again for this checkpoint",
@@ -103,12 +102,10 @@ class Loop:
         resumed, totals = self._session.resumed, self.totals
         if self.step == totals.initial_step < self._last:
             if self._settings.eval_every and self.has_held_out and totals.initial_eval_loss is None:
-                totals.initial_eval_loss = self._evaluate()
-                totals.initial_eval_reward = self._held_out_metrics.get("eval_reward")
+                totals.initial_eval_loss = loss = self._evaluate()
+                totals.initial_eval_reward = reward = self._held_out_metrics.get("eval_reward")
                 if not self.evaluation_due:
-                    shown = held_out_figures(
-                        self._settings, totals.initial_eval_loss, totals.initial_eval_reward
-                    )
+                    shown = held_out_figures(self._settings, loss, reward)
                     texts = (f"{name} before training: {format_loss(value)}" for name, value in shown.items())
                     self._session.display.say(f"Held-out {'; '.join(texts)}")
             return not (self.evaluation_due and self._conclude_period())
@@ -151,9 +148,8 @@ class Loop:
         while True:
             early = self._work_up_to(limit, sync_point)
             arrived = time.perf_counter()
-            furthest, any_early, self.requests = self._sync_points.gather_requests(
-                self._strategy.reached, early
-            )
+            reached = self._strategy.reached
+            furthest, any_early, self.requests = self._sync_points.gather_requests(reached, early)
             waited += time.perf_counter() - arrived
             if not any_early:
                 return limit, waited
@@ -203,9 +199,8 @@ class Loop:
         if self._sampled:
             outcome.figures = outcome.figures | {ROLLOUTS: self._sampled.records}
         seconds = time.perf_counter() - started
-        self._log.record(
-            Result(work, outcome, rate, seconds, self._world.clock.seconds - communicated), sync_point
-        )
+        comm_seconds = self._world.clock.seconds - communicated
+        self._log.record(Result(work, outcome, rate, seconds, comm_seconds), sync_point)
         self.saver.after_step(outcome)
         self._session.watchdog.beat()
         self._deadline.steps.append(seconds)
@@ -265,9 +260,8 @@ class Loop:
         if self.requests & Request.URGENT:
             return None
         started = time.monotonic()
-        watched = self._session.beating
-        of_data = partial(self._sources.evaluate, watched)
-        outcome, of_answers = self._sampler.evaluate(of_data, watched) if self._sampler else (of_data(), {})
+        of_data = self._sources.evaluate
+        outcome, of_answers = self._sampler.evaluate(of_data) if self._sampler else (of_data(), {})
         self._deadline.evaluation, self.evaluation_due = time.monotonic() - started, outcome.interrupted
         self._poll_requests()
         self._held_out_metrics = objective_metrics(self._engine.objective, [outcome], "eval_")
@@ -297,7 +291,7 @@ class Loop:
         return stops
 
     def _announce_stop(self) -> bool:
-        causes = [cause for request, cause in _STOPS.items() if request in self.requests]
+        causes = [cause for request, cause in STOPS.items() if request in self.requests]
         if causes and not self.is_finished:
             self._session.display.say(f"Stopping after step {self.step:,}: {causes[0]}")
         return bool(causes)

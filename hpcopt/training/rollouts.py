@@ -33,9 +33,8 @@ class Rollout(NamedTuple):
     log_p: Sequence[float] = ()
 
     def to_json(self) -> dict[str, Any]:
-        return self.texts | {
-            name: value for name in self._fields[:3] if (value := getattr(self, name)) is not None
-        }
+        ids = {"prompt_ids": self.prompt_ids, "completion_ids": self.completion_ids}
+        return self.texts | ids | ({} if self.reward is None else {"reward": self.reward})
 
 
 def as_sequence(group: Sequence[Rollout], keeps_all: bool = False, shares: bool = False) -> Rollouts:
@@ -71,16 +70,16 @@ class Sampler:
         self._sampling = Sampling(settings.max_new_tokens, settings.temperature, seed=settings.seed)
         self._together = ranks.world if session.engine.strategy.lockstep else ranks.member
         with ranks.world.agreed():
-            self._rewards = Rewards(settings.reward) if ranks.tp.rank == 0 and settings.reward else None
+            scores = ranks.tp.rank == 0 and settings.reward
+            self._rewards = (session.rewards or Rewards(settings.reward)) if scores else None
         self.records: list[dict[str, Any]] = []
         """The last batch's lines of rollouts.jsonl, from all replicas that sum a gradient with this one."""
 
     def _answers(self, asked: Sequence[tuple[Prompt, tuple[int, ...]]], sampling: Sampling) -> list[Answer]:
         """Some are missing if the run was interrupted."""
         engine, stops, done = self._engine, self._prompts.tokenizer.stop_tokens, list[Answer]()
-        batch = Batch(
-            self._generator, self._generator.sequences, sampling, stops, engine.part.job.settings.seq_len
-        )
+        positions = engine.part.job.settings.seq_len
+        batch = Batch(self._generator, self._generator.sequences, sampling, stops, positions)
         try:
             for ended in batch.answer(asked):
                 done += ended
@@ -103,15 +102,10 @@ class Sampler:
                 for each, record, ids in zip(answers, records, drawn, strict=True)
             ]
             rewards = [total(own) or 0.0 for own in self._rewards.score(scored)]
+        texts = [{name: record[name] for name in _TEXTS if name in record} for record in records]
         return [
-            Rollout(
-                each.prompt.ids,
-                ids,
-                reward,
-                {name: record[name] for name in _TEXTS if name in record},
-                each.log_p,
-            )
-            for each, ids, reward, record in zip(answers, drawn, rewards, records, strict=True)
+            Rollout(each.prompt.ids, ids, reward, own, each.log_p)
+            for each, ids, reward, own in zip(answers, drawn, rewards, texts, strict=True)
         ]
 
     def _roll_out(
@@ -142,24 +136,19 @@ class Sampler:
         how = bool(job.teacher), job.settings.facts.shares_prompts
         return lambda index: as_sequence(rollouts[(index - mine.start) * size :][:size], *how), mine
 
-    def evaluate(
-        self, loss: Callable[[], Outcome], watched: Callable[[Reader], Reader]
-    ) -> tuple[Outcome, Figures]:
+    def evaluate(self, loss: Callable[[], Outcome]) -> tuple[Outcome, Figures]:
         """Collective. Gives each held-out prompt its likeliest answer. `loss` is for a run on given targets."""
         engine, rows, settings = self._engine, self._held_out, self._session.job.settings
         mine = share(len(rows), engine.part.job.grid.dp, engine.part.position.replica)
-        asked, greedy = (
-            [(row, (row.row,)) for row in rows[mine.slice]],
-            replace(self._sampling, temperature=0.0),
-        )
+        asked = [(row, (row.row,)) for row in rows[mine.slice]]
         with engine.computing_with_centre():
-            rollouts = self._roll_out(asked, greedy, engine.ranks.world)
+            rollouts = self._roll_out(asked, replace(self._sampling, temperature=0.0), engine.ranks.world)
         if rollouts is None:
             return Outcome(0.0, 0, 0, interrupted=True), {}
         own = sum(each.reward or 0.0 for each in rollouts), sum(len(each.completion_ids) for each in rollouts)
         reward, length = (engine.ranks.dp.sum(own) / len(rows)).tolist()
         figures = {"eval_completion_tokens": length} | ({"eval_reward": reward} if settings.reward else {})
         if settings.on_policy:
-            read = watched(lambda index: as_sequence([rollouts[index - mine.start]], keeps_all=True))
+            read = self._session.beating(lambda n: as_sequence([rollouts[n - mine.start]], keeps_all=True))
             return engine.evaluate(read, len(rows)), figures
         return Outcome(-reward, 1, 0) if settings.samples else loss(), figures

@@ -65,13 +65,11 @@ def train(
 def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError | None]:
     world, job, display, step = session.engine.ranks.world, session.job, session.display, session.first_step
     size = snapshot.checkpoint_bytes(job) if any(job.settings.save_interval) else 0
-    step_seconds, held_out = session.plan_figures["step_s"], len(session.corpus.held_out) > 0
     with world.agreed():
-        check_held_out(job.settings, held_out)
-    warn_if_idle(job.settings, held_out, display.warn)
-    with world.agreed():
+        check_held_out(job.settings, len(session.corpus.held_out) > 0)
+        warn_if_idle(job.settings, display.warn)
         if folder := session.folder:
-            check_space(folder, job.settings, step, size, step_seconds, display.warn)
+            check_space(folder, job.settings, step, size, session.plan_figures["step_s"], display.warn)
     session.write_plan()
     with world.agreed():
         if folder:
@@ -99,9 +97,8 @@ def _run(session: Session, started: float) -> tuple[dict[str, Any], HpcoptError 
 
 
 def _write_summary(session: Session, ending: Ending, loop: Loop, profile: Profile | None) -> dict[str, Any]:
-    summary = summarise(
-        session, ending, loop.step, loop.stopped_early, loop.totals, loop.saver.evaluations.best
-    )
+    best = loop.saver.evaluations.best
+    summary = summarise(session, ending, loop.step, loop.stopped_early, loop.totals, best)
     if profile:
         summary["profile"] = profile.gather()
         for line in describe_profile(summary["profile"]):

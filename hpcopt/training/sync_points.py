@@ -58,9 +58,8 @@ class SyncPoints:
     def gather_requests(self, reached: int = 0, early: bool = False) -> tuple[int, bool, Request]:
         """Returns the furthest step, whether any replica came `early`, and all requests since `clear_requests`."""
         world = self._ranks.world
-        step, any_early, posted, *made = world.max(
-            [reached, early, self._posts, *(r in self._own for r in Request)]
-        )
+        own = [request in self._own for request in Request]
+        step, any_early, posted, *made = world.max([reached, early, self._posts, *own])
         if posted:
             posts = round(world.sum([self._posts])[0])
             for _ in range(posts - self._received if self._ranks.leads else 0):

@@ -1,10 +1,8 @@
 """The tokens that each source of a mixture has given, and the held-out loss of each."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from hpcopt.engine.runner import Outcome, Reader
+from hpcopt.engine.runner import Outcome
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.strategy.base import Figures
 from hpcopt.training.log.metrics import Totals
@@ -13,7 +11,7 @@ from hpcopt.training.setup.session import Session
 
 class BySource:
     def __init__(self, session: Session, before: Totals) -> None:
-        self._corpus, self._engine = session.corpus, session.engine
+        self._corpus, self._engine, self._beating = session.corpus, session.engine, session.beating
         self._before, self._all_before = before.source_tokens, before.tokens
         self._read: dict[int, int] = {}
         self._tokens = np.zeros(len(self._corpus.source_prints), np.int64)
@@ -38,14 +36,14 @@ class BySource:
             return [self._before[0] + in_all - self._all_before if self._before else in_all]
         return list((self._engine.ranks.world.sum(self._tokens) + (self._before or 0)).tolist())
 
-    def evaluate(self, watched: Callable[[Reader], Reader]) -> Outcome:
+    def evaluate(self) -> Outcome:
         """Collective. The loss over all held-out targets."""
         if not (sources := self._corpus.held_out_by_source):
             held_out = self._corpus.held_out
-            return self._engine.evaluate(watched(held_out.__getitem__), len(held_out))
+            return self._engine.evaluate(self._beating(held_out.__getitem__), len(held_out))
         loss_sum, targets, tokens, sums = 0.0, 0, 0, dict[str, float]()
         for number, held_out in sources.items():
-            outcome = self._engine.evaluate(watched(held_out.__getitem__), len(held_out))
+            outcome = self._engine.evaluate(self._beating(held_out.__getitem__), len(held_out))
             if outcome.interrupted:
                 return outcome
             self.losses[f"eval_loss_{number}"] = outcome.loss

@@ -81,17 +81,15 @@ def finite_or_none(value: Any) -> Any:
 
 def held_out_figures(settings: Settings, loss: float | None, reward: float | None) -> dict[str, float | None]:
     """Those to print. GRPO's loss is only minus its reward."""
-    return ({} if settings.objective == "grpo" else {"loss": loss}) | (
-        {} if reward is None else {"reward": reward}
-    )
+    figures = {} if settings.objective == "grpo" else {"loss": loss}
+    return figures if reward is None else figures | {"reward": reward}
 
 
 def objective_metrics(objective: Objective, outcomes: Sequence[Outcome], prefix: str = "") -> Figures:
     sums = {name: sum(sorted(each.sums.get(name, 0.0) for each in outcomes)) for name in objective.metrics}
     means = objective.means(sums, sum(outcome.targets for outcome in outcomes))
-    found = (
-        metric for name, metric in objective.metrics.items() if any(name in each.sums for each in outcomes)
-    )
+    summed = {name for outcome in outcomes for name in outcome.sums}
+    found = (metric for name, metric in objective.metrics.items() if name in summed)
     return {prefix + metric: means[metric] for metric in found if metric in means}
 
 

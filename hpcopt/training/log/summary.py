@@ -144,9 +144,8 @@ def describe_summary(summary: Mapping[str, Any], seconds: float, start: Totals, 
             for when in ("initial_", "")
         )
         for name, last in now.items():
-            held_out += (
-                f", held-out {name} {'' if before.get(name) is None else f'{before[name]:.4f} -> '}{last:.4f}"
-            )
+            first = "" if before.get(name) is None else f"{before[name]:.4f} -> "
+            held_out += f", held-out {name} {first}{last:.4f}"
     speed = ""
     if (in_steps := summary["seconds"] - start.seconds) > 0:
         speed = f", {(summary['tokens'] - start.tokens) / in_steps:,.0f} tokens/s in its steps"

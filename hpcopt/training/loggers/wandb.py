@@ -21,11 +21,8 @@ _SECONDS_TO_CONNECT = 15
 def _run_id(request: LogRequest) -> str:
     """A server never forgets a step, so a run that goes back with other settings gets a new id."""
     path = Path(request.folder, "wandb.json")
-    shaping = {
-        name: value
-        for name, value in request.settings.items()
-        if OPTIONS[name].resume in (Resume.FIXED, Resume.LOWER)
-    }
+    kinds = Resume.FIXED, Resume.LOWER
+    shaping = {name: value for name, value in request.settings.items() if OPTIONS[name].resume in kinds}
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         stored = json.loads(path.read_text())
         if all(stored["settings"].get(name, value) == value for name, value in shaping.items()):

@@ -70,7 +70,7 @@ class Checkpoints:
         """Empty if it was interrupted."""
         if not self.has_held_out:
             return {}
-        outcome = self._sources.evaluate(self._session.beating)
+        outcome = self._sources.evaluate()
         self._session.engine.raise_read_error()
         if outcome.interrupted:
             return {}
@@ -102,16 +102,15 @@ class Checkpoints:
                 check_space(session.folder, settings, 0, size, seconds, session.display.warn)
                 restrict(self._run / POOL, self._closed)  # Pushes give as much away as checkpoints.
                 session.folder.begin(0)
-        warn_if_idle(settings, self.has_held_out, session.display.warn)
+        warn_if_idle(settings, session.display.warn)
         plan = replace(job, settings=settings)
         write_plan(session.path / PLAN, plan, session.source.config, self._world, session.plan_figures)
         totals = Totals(source_tokens=self._sources.tokens(0))
         if settings.eval_every and self.has_held_out:
             totals.initial_eval_loss = self._evaluate()["eval_loss"]
             session.display.say(f"Held-out loss before training: {format_loss(totals.initial_eval_loss)}")
-        self._write(
-            replace(run_state(session, 0, asdict(totals) | {ROUND: ""}, []), settings=settings.to_json())
-        )
+        state = run_state(session, 0, asdict(totals) | {ROUND: ""}, [])
+        self._write(replace(state, settings=settings.to_json()))
 
         def made() -> list[str]:
             with reporting_failure(session.path):
@@ -150,18 +149,15 @@ class Checkpoints:
         if evaluates and self.has_held_out and not figures and at.step == ledger.length:
             return None
         if figures:
-            evaluations.add(at.step, figures["eval_loss"])
-            session.display.say(
-                f"step {at.step}/{ledger.length}  held-out loss {format_loss(figures['eval_loss'])}"
-            )
+            evaluations.add(at.step, loss := figures["eval_loss"])
+            session.display.say(f"step {at.step}/{ledger.length}  held-out loss {format_loss(loss)}")
         stops_early = at.step < ledger.length and evaluations.end_run_at(at.step, settings.early_stop)
         best = evaluations.best.step if evaluations.best and settings.keep_best else None
         final, saved = stops_early or at.step == ledger.length, ledger.checkpoints
         if reason := "step" if final else reason or ("base" if best == at.step else None):
             assert session.resumed
-            saved = _kept(
-                settings, [*saved, Saved(at.step, reason, self._check(at, figures, final))], best, final
-            )
+            newest = Saved(at.step, reason, self._check(at, figures, final))
+            saved = _kept(settings, [*saved, newest], best, final)
             progress = at.totals | {"eval_loss": figures.get("eval_loss"), EVALUATIONS: evaluations.all}
             sequences = session.sequences_of(at.step).stop
             state = replace(session.resumed.state, step=at.step, sequences=sequences)
@@ -181,10 +177,8 @@ class Checkpoints:
     def conclude(self, ledger: Ledger) -> None:
         session, last = self._session, ledger.last
         assert session.resumed
-        totals, best = (
-            Totals.from_json(last.totals | (last.figures or {})),
-            Evaluations(ledger.evaluations).best,
-        )
+        totals = Totals.from_json(last.totals | (last.figures or {}))
+        best = Evaluations(ledger.evaluations).best
         summary = summarise(session, Ending("completed"), last.step, ledger.stopped_early, totals, best)
         summary["settings"] = session.resumed.state.settings
         with self._world.agreed(), reporting_failure(self._run / METRICS):

@@ -29,7 +29,6 @@ from hpcopt.strategy.pooled import (
     packed_bytes,
     sum_codec,
 )
-from hpcopt.system.publish import reporting_failure
 from hpcopt.training.pool.shares import Piece, ShareReader, own_pieces, sources_of, write_share
 
 
@@ -52,11 +51,8 @@ class Exchange:
     def __init__(self, engine: Engine) -> None:
         assert isinstance(engine.strategy, Pooled)
         self._rule, self._backend, self._ops = engine.strategy, engine.backend, engine.backend.ops
-        self._world, self._arrays, settings = (
-            engine.ranks.world,
-            engine.memory.arrays,
-            engine.part.job.settings,
-        )
+        self._world, self._arrays = engine.ranks.world, engine.memory.arrays
+        settings = engine.part.job.settings
         self._codec, self._sum_codec = codec_of(settings), sum_codec(settings)
         self._pieces = own_pieces(engine)
         self.index = json.dumps([piece for pieces in self._world.allgather(self._pieces) for piece in pieces])
@@ -111,9 +107,8 @@ class Exchange:
 
     def _retract(self) -> None:
         for piece in self._pieces:
-            self._rule.retract(
-                _span(piece), self._unpack(self._outbox(piece), self._codec, self._zeros(CHUNK, piece))
-            )
+            pushed = self._unpack(self._outbox(piece), self._codec, self._zeros(CHUNK, piece))
+            self._rule.retract(_span(piece), pushed)
         self._writing = None
 
     def start_push(self, parcel: Path) -> None:
@@ -127,10 +122,8 @@ class Exchange:
                 raise DivergenceError("This job's weights are no longer finite, so it pushed nothing.")
 
         def write() -> None:
-            with reporting_failure(parcel):
-                write_share(
-                    parcel, self._world.rank, self._codec, ((p, self._outbox(p)) for p in self._pieces)
-                )
+            packed = ((piece, self._outbox(piece)) for piece in self._pieces)
+            write_share(parcel, self._world.rank, self._codec, packed)
 
         self._writing = self._writer.submit(_timed, write)
 
@@ -167,10 +160,9 @@ class Exchange:
     def merge(self, parcel: Path, pushes: Mapping[Path, str], weight: float) -> str | dict[Path, Fault]:
         faults: dict[Path, Fault] = {}
         host, codec = self._arrays[INBOX][0], self._sum_codec
-        packed = (
-            (piece, self._pack(total, codec, host)) for piece, total in self._sums(pushes, weight, faults)
-        )
-        with self._world.agreed(), reporting_failure(parcel):
+        sums = self._sums(pushes, weight, faults)
+        packed = ((piece, self._pack(total, codec, host)) for piece, total in sums)
+        with self._world.agreed():
             write_share(parcel, self._world.rank, codec, packed)
         is_finite = self._is_finite()
         faults = {path: fault for theirs in self._world.allgather(faults) for path, fault in theirs.items()}

@@ -25,11 +25,12 @@ from hpcopt.system.watchdog import Watchdog
 from hpcopt.training.batches import CorpusBatches
 from hpcopt.training.log.by_source import BySource
 from hpcopt.training.log.metrics import Totals, finite_or_none, objective_metrics
-from hpcopt.training.loop import MOST_SKIPS_IN_A_ROW
+from hpcopt.training.loop import MOST_SKIPS_IN_A_ROW, STOPS
 from hpcopt.training.pool.checkpoints import ROUND, Checkpoints, interruptible
 from hpcopt.training.pool.exchange import Exchange
 from hpcopt.training.saving.deadline import Deadline
 from hpcopt.training.setup.session import Session, open_session
+from hpcopt.training.sync_points import Request
 
 
 class PoolJob:
@@ -61,9 +62,8 @@ class PoolJob:
         gc.collect()  # There is no room for two engines.
 
     def found(self, own: Path, asked: Json) -> Founding:
-        settings = self._settings.layered(
-            Origin.PLAN, Settings.from_json(asked | {"given": asked}).values(asked)
-        )
+        founders = Settings.from_json(asked | {"given": asked}).values(asked)
+        settings = self._settings.layered(Origin.PLAN, founders)
         self._loaded = LoadedJob(self._open(settings, own), self._run)
         return self._loaded.checkpoints.found()
 
@@ -112,9 +112,7 @@ class PoolJob:
         self._watchdog.beat()
         signalled, is_late = self._world.max([bool(signals.received()), self._deadline.is_near(3)])
         if signalled or is_late:
-            self._display.say(
-                f"Stopping: {'a signal asked for it' if signalled else 'the time limit is near'}"
-            )
+            self._display.say(f"Stopping: {STOPS[Request.SIGNAL if signalled else Request.TIME_LIMIT]}")
         return bool(signalled or is_late)
 
     def train(self, batch: int, position: int) -> Json | None:
@@ -123,13 +121,10 @@ class PoolJob:
         return step
 
     def start_push(self, parcel: Path) -> Json:
-        job = self._job
-        job.exchange.start_push(parcel)
-        return {
-            "index": job.exchange.index,
-            "bytes": job.exchange.push_bytes,
-            "source_tokens": job.take_tokens(),
-        }
+        exchange = self._job.exchange
+        exchange.start_push(parcel)
+        tokens = self._job.take_tokens()
+        return {"index": exchange.index, "bytes": exchange.push_bytes, "source_tokens": tokens}
 
     def pushed(self, wait: float) -> float | None:
         if (seconds := self._job.exchange.pushed(wait)) is not None:
@@ -139,9 +134,8 @@ class PoolJob:
     def merge(
         self, parcel: Path, pushes: Mapping[Path, str], steps: list[int], final: bool
     ) -> str | dict[Path, Fault]:
-        return self._job.exchange.merge(
-            parcel, pushes, Pooled.weight(self._job.session.job.settings, steps, final)
-        )
+        weight = Pooled.weight(self._job.session.job.settings, steps, final)
+        return self._job.exchange.merge(parcel, pushes, weight)
 
     def fetch(self, parcel: Path, index: str, wait: float) -> float | Fault | None:
         return self._job.exchange.fetch(parcel, index, wait)

@@ -76,14 +76,9 @@ def _label() -> str:
 
 def _asked(settings: Settings) -> Json:
     """What describes the run rather than this job, for any working folder."""
-    own = {
-        n
-        for n, option in OPTIONS.items()
-        if option.group == "layout" or option.resume in (Resume.JOB, Resume.LAYOUT)
-    }
-    folders = {
-        name: user_path(getattr(settings, name)) for name in ("model", "adapter") if name in settings.given
-    }
+    of_a_job = Resume.JOB, Resume.LAYOUT
+    own = {name for name, option in OPTIONS.items() if option.group == "layout" or option.resume in of_a_job}
+    folders = {name: user_path(getattr(settings, name)) for name in settings.given & {"model", "adapter"}}
     absolute = {name: str(path.absolute()) for name, path in folders.items() if os.path.exists(path)}  # noqa: PTH110
     return with_absolute_paths(settings).restating(**absolute).values(settings.given - own)
 
@@ -142,9 +137,7 @@ def _outcome(run: Path, ledger: Ledger, display: Display, seconds: float) -> Jso
     for line in describe_jobs(summary.get("strategy", {}).get("jobs", {})):
         display.say(line)
     totals, loss = ledger.last.totals, (ledger.last.figures or {}).get("eval_loss")
-    before = (
-        "" if totals.get("initial_eval_loss") is None else f"{format_loss(totals['initial_eval_loss'])} -> "
-    )
+    before = "" if (first := totals.get("initial_eval_loss")) is None else f"{format_loss(first)} -> "
     held_out = "" if loss is None else f", held-out loss {before}{format_loss(loss)}"
     if totals["skipped"]:
         display.warn(

@@ -19,6 +19,7 @@ from hpcopt.hdf5.local import write_all
 from hpcopt.layout.codec import Codec
 from hpcopt.layout.spans import Box, Span, box_shape, box_slices, cut, overlaps
 from hpcopt.strategy.pooled import PIECE, packed_bytes
+from hpcopt.system.publish import reporting_failure
 
 _CHECK_BYTES = 4
 _MOST_OPEN = 256
@@ -51,9 +52,8 @@ Copy = tuple[Part, Part, Box]
 
 def own_pieces(engine: Engine) -> list[Piece]:
     member, parts = engine.member, defaultdict[int, list[Part]](list)
-    for tensor, place in (
-        pair for block in engine.part.table.trained if block.owned for pair in block.placed()
-    ):
+    placed = (pair for block in engine.part.table.trained if block.owned for pair in block.placed())
+    for tensor, place in placed:
         for span in overlaps(member.buckets, place):
             at = member.gapless.locate(span)
             for number in range(at.start // PIECE, (at.stop - 1) // PIECE + 1):
@@ -99,7 +99,7 @@ def _check(parcel: Path, piece: Piece, packed: Array) -> bytes:
 
 
 def write_share(parcel: Path, rank: int, codec: Codec | None, pieces: Iterator[tuple[Piece, Array]]) -> None:
-    with (parcel / str(rank)).open("wb", buffering=0) as file:
+    with reporting_failure(parcel), (parcel / str(rank)).open("wb", buffering=0) as file:
         for piece, packed in pieces:
             write_all(file.fileno(), _place(piece, codec), packed)
             write_all(file.fileno(), _place(piece, codec) + packed.nbytes, _check(parcel, piece, packed))

@@ -53,9 +53,8 @@ class Evaluations:
 
 
 def _asked(settings: Settings) -> list[str]:
-    return [
-        name for name in ("keep_best", "early_stop") if name in settings.given and getattr(settings, name)
-    ]
+    given = (name for name in ("keep_best", "early_stop") if name in settings.given)
+    return [name for name in given if getattr(settings, name)]
 
 
 def check_held_out(settings: Settings, held_out: bool) -> None:
@@ -67,13 +66,13 @@ def check_held_out(settings: Settings, held_out: bool) -> None:
             )
 
 
-def warn_if_idle(settings: Settings, held_out: bool, warn: Warn) -> None:
+def warn_if_idle(settings: Settings, warn: Warn) -> None:
     every, steps = settings.eval_every, settings.max_steps or 0
     count = ceil_div(steps, every) if every else 1
     # The first evaluation sets the best, and the last ends the run anyway.
     needed = {"keep_best": 2, "early_stop": settings.early_stop + 2}
     for name in _asked(settings):
-        if held_out and count < needed[name]:
+        if count < needed[name]:
             warn(
                 f"{flag(name)} does nothing here: it needs {needed[name]:,} held-out losses, and the run has "
                 f"{count:,}. Evaluate more often with --eval-every."

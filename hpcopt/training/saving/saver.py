@@ -100,9 +100,8 @@ class Saver:
         self.step = resumed.state.step if resumed else None
         self.path = resumed.path if resumed else None
         """The newest checkpoint, which for a branch lies in another folder at first."""
-        self.fallback = (resumed.state.fallback or (resumed.state.step, 0.0)) if resumed else None
-        if resumed and not self.is_own:
-            self.fallback = (resumed.state.step, 0.0)
+        own_fallback = resumed.state.fallback if resumed and self.is_own else None
+        self.fallback = own_fallback or ((resumed.state.step, 0.0) if resumed else None)
         self.evaluations = self._evaluations_so_far()
         stored = resumed.state.progress.get(UNASKED, {}) if resumed and self.is_own else {}
         self._unasked = Unasked(stored.get("timed", ()), stored.get("bests", ()))

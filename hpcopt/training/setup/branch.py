@@ -123,11 +123,8 @@ def describe_branch(job: Job, corpus: Corpus, parent: Checkpoint) -> Iterator[st
         yield f"  the sources go on after {', '.join(f'{each:.3g}' for each in epochs)} epochs"
     else:
         epochs = [place_in_data(settings, corpus, parent) / len(corpus.train)]
-        yield (
-            f"  the data goes on after {epochs[0]:.3g} epochs"
-            if epochs[0]
-            else "  the data is new, and is read from its start"
-        )
+        place = f"goes on after {epochs[0]:.3g} epochs" if epochs[0] else "is new, and is read from its start"
+        yield f"  the data {place}"
     if any(epochs) and _order_of(settings) != _order_of(parent.settings):
         yield "  the sequences are not in the parent's order, so some text of this epoch may come again"
 

@@ -2,9 +2,10 @@
 
 import ctypes
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from hpcopt.backend.base import Backend
 from hpcopt.backend.cpu import memory as host_memory
@@ -30,8 +31,15 @@ from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Warn
 from hpcopt.system.paths import user_path
 
-Planned = tuple[Job, Figures, list[str]]
-"""The job, its figures, and warnings."""
+
+class Planned(NamedTuple):
+    job: Job
+    figures: Figures
+    warnings: list[str]
+
+
+Plan = Callable[[Settings], Planned]
+"""`plan_run` for one model and its ranks."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +63,8 @@ class NodeReport:
 
 def _report(settings: Settings, backend: Backend, node: Group) -> NodeReport | None:
     """Collective. The node's first rank gets the result."""
-    card = None
-    if gpu := backend.gpu:
-        card = Card(gpu.name, gpu.uuid, gpu.total_bytes, backend.free_bytes() or 0)
+    gpu = backend.gpu
+    card = Card(gpu.name, gpu.uuid, gpu.total_bytes, backend.free_bytes() or 0) if gpu else None
     cards, resident = zip(*node.allgather((card, host_memory.peak_bytes())), strict=True)
     if node.rank:
         return None
@@ -132,7 +139,7 @@ def choose(spec: ModelSpec, settings: Settings, built: Hardware, now: Hardware) 
     figures = figures_of(replace(question, limit=1.0), job)
     if (demand := tightest(footprints(job), question.hardware)).utilization > question.limit:
         warnings.append(f"Memory is tight: {demand}, which is over --target-utilization {question.limit:g}.")
-    return job, figures, warnings
+    return Planned(job, figures, warnings)
 
 
 def take_plan(settings: Settings, world: Group, warn: Warn) -> Settings:
@@ -161,17 +168,15 @@ def plan_run(spec: ModelSpec, settings: Settings, backend: Backend, world: Group
     return world.once(lambda: choose(spec, settings, *hardware_of(reports)))
 
 
-def plan_resized(
-    usual: Job, settings: Settings, sizes: Mapping[str, float], backend: Backend, world: Group, node: Group
-) -> Planned:
-    """Collective. As `plan_run`, once the data has given other `sizes` than the `usual` job's."""
+def plan_resized(usual: Job, settings: Settings, sizes: Mapping[str, float], plan: Plan) -> Planned:
+    """Collective. Plans again, once the data has given other `sizes` than the `usual` job's."""
     settings, before = settings.layered(Origin.RECIPE, sizes), usual.settings.seq_len
     if sizes.get("seq_len", before) <= before:
-        return plan_run(usual.spec, settings, backend, world, node)
+        return plan(settings)
     # What a plan file's search chose was for the shorter sequences.
     settings = settings.without(*(name for name in SEARCHED if settings.origin(name) is Origin.PLANNER))
     try:
-        return plan_run(usual.spec, settings, backend, world, node)
+        return plan(settings)
     except InputError as error:
         error.cause = (
             f"The longest row needs --seq-len {settings.seq_len}; a shorter one that you give cuts such rows. "

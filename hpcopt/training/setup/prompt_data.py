@@ -16,7 +16,7 @@ from hpcopt.data.batches.shuffle import permutation, shuffled
 from hpcopt.data.read.examples import Preferred, Tally
 from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.read.sources import find_files
-from hpcopt.data.rewards import BUILT_IN, Rewards
+from hpcopt.data.rewards import BUILT_IN
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.errors import InputError
@@ -99,7 +99,6 @@ def _split_off(prompts: Iterator[Prompt], held_out: TokenSequences) -> Iterator[
 
 def held_out_task(source: ModelSource, settings: Settings, data: RunData) -> Task:
     """For a run that does not train on prompts. Rewards need their text and columns, so the files are read again."""
-    Rewards(settings.reward)  # A fault in its file shows before any other work.
     policy, found = Policy(source.name, source.spec, tokenizer_for(source, settings)), list[Prompt]()
     policy.own_tokenizer.keep_date(data.date)
     files = find_files(settings.eval_data or settings.data, Tally())
@@ -125,7 +124,6 @@ class PromptData(RunData):
             raise InputError("--objective grpo needs prompts and a reward.", "Give --data and --reward.")
         if not settings.data:
             raise InputError("--on-policy needs prompts.", "Give --data.")
-        Rewards(settings.reward)  # A fault in its file shows before any other work.
         self.policy, self.paths, self.sources, self._lines = policy, [], {}, list[str]()
         self.train = PromptList(self._read(settings, held_out=False), settings.seed)
         self.held_out = PromptList(self._read(settings, held_out=True) if settings.eval_data else ())
@@ -148,9 +146,8 @@ class PromptData(RunData):
                 raise InputError(f"{flag} holds more than {MOST_PROMPTS:,} prompts.", "Give a part of them.")
             rows.append(_scorable(prompt, settings))
         if not rows:
-            raise InputError(
-                f"{flag} holds no prompts.", " ".join(tally.lines()) or "Name files that hold some."
-            )
+            remedy = " ".join(tally.lines()) or "Name files that hold some."
+            raise InputError(f"{flag} holds no prompts.", remedy)
         self.paths += files
         self.sources |= reader.digests
         title = "Held-out data" if held_out else "Data"

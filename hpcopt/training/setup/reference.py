@@ -114,7 +114,7 @@ class _Pass:
 
 
 def compute_reference(
-    engine: Engine, corpus: Corpus, display: Display, beat: Callable[[], None], known: Values = _NONE_KNOWN
+    engine: Engine, corpus: Corpus, display: Display, beat: Callable[[], None], known: Values
 ) -> Values:
     """Collective. [sequences, width]. Until a checkpoint has it, the run folder keeps what has been found."""
     scoring, noun = _Pass(engine, corpus, beat), engine.part.job.settings.batch_entry

@@ -179,9 +179,8 @@ def find_checkpoint(
 
 def _as_first_attempt(settings: Settings, folder: Path, ranks: int) -> Settings:
     first = read_plan(folder / PLAN)
-    return with_first_attempt(
-        settings, first.settings, diverged=has_diverged(folder), same_ranks=ranks == first.grid.size
-    )
+    same_ranks = ranks == first.grid.size
+    return with_first_attempt(settings, first.settings, diverged=has_diverged(folder), same_ranks=same_ranks)
 
 
 def as_branch(settings: Settings, folder: Path, checkpoint: Checkpoint, ranks: int) -> Settings | None:

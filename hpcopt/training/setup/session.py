@@ -17,7 +17,7 @@ from hpcopt.config.recipes import check_has_data, left_to_data
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.data.batches.corpus import Corpus, RunData, index_corpus, open_corpus
-from hpcopt.data.rewards import located
+from hpcopt.data.rewards import Rewards, located
 from hpcopt.engine.declare import declare
 from hpcopt.engine.device import check_free_memory, open_device, start_backend
 from hpcopt.engine.engine import Engine
@@ -55,15 +55,15 @@ from hpcopt.store.start import (
 from hpcopt.store.teacher import with_teacher
 from hpcopt.strategy.advice import describe_strategy
 from hpcopt.strategy.choice import strategy_of
-from hpcopt.system.console import Display
+from hpcopt.system.console import Display, Warn
 from hpcopt.system.watchdog import Watchdog
-from hpcopt.training.setup import branch, resume
+from hpcopt.training.setup import branch, planning, resume
 from hpcopt.training.setup.data_checks import check_branch_cuts_nothing, check_markers_are_trained
-from hpcopt.training.setup.planning import Planned, plan_resized, plan_run, return_freed_memory, take_plan
+from hpcopt.training.setup.planning import Plan, Planned
 from hpcopt.training.setup.prompt_data import Policy, PromptData, Task, held_out_task
 from hpcopt.training.setup.reference import compute_reference, inherited_reference
 from hpcopt.training.setup.teacher import load_teacher
-from hpcopt.training.setup.tokenising import RunTokens, remove_if_refused, tokenise
+from hpcopt.training.setup.tokenising import RunTokens, TokenFiles, remove_if_refused, tokenise
 from hpcopt.training.setup.warnings import setup_warnings
 
 
@@ -95,6 +95,8 @@ class Session:
     plan_figures: Figures
     task: Task | None
     """Where the run answers prompts."""
+    rewards: Rewards | None
+    """On rank 0."""
 
     @property
     def job(self) -> Job:
@@ -164,12 +166,7 @@ def _tiny_from_scratch(settings: Settings) -> Settings:
 
 class _Setup:
     def __init__(
-        self,
-        world: Group,
-        display: Display,
-        stack: ExitStack,
-        passing_over: Callable[[str], None],
-        verify: bool,
+        self, world: Group, display: Display, stack: ExitStack, passing_over: Warn, verify: bool
     ) -> None:
         self._world, self._display, self._stack = world, display, stack
         self._passing_over, self._verify = passing_over, verify
@@ -185,29 +182,28 @@ class _Setup:
     def open(self, settings: Settings) -> Session:
         world, stack = self._world, self._stack
         node = world.split_by_node()
-        settings = take_plan(settings, world, self._display.warn)
+        settings = planning.take_plan(settings, world, self._display.warn)
         path, folder, watchdog = stack.enter_context(resume.lock_folder(settings, world))
         settings = self._resolve(settings.restating(output_dir=str(path.absolute())), path, folder)
         start = world.once(lambda: self._find_start(settings))
-        source, rewards = start.source, tuple(map(located, settings.reward))
-        settings = world.once(
-            lambda: with_teacher(start.settings.restating(reward=rewards), source, weights=True)
-        )
+        source, asked = start.source, start.settings.restating(reward=tuple(map(located, settings.reward)))
+        settings = world.once(lambda: with_teacher(asked, source, weights=True))
         backend, settings, reason = open_device(settings, world, node)
+        plan = partial(planning.plan_run, source.spec, backend=backend, world=world, node=node)
         # A run that cannot fit is refused before its data is tokenised, on which the batch then depends.
-        job, figures, warnings = plan_run(source.spec, settings, backend, world, node)
+        saved, planned = self._checkpoint, plan(settings)
         remove_if_refused(folder, stack)
-        plan = partial(plan_run, source.spec, backend=backend, world=world, node=node)
-        saved, planned = self._checkpoint, (job, figures, warnings)
+        with world.agreed():  # A fault in their file shows before any work on the data.
+            rewards = Rewards(settings.reward) if world.rank == 0 and settings.reward else None
         corpus: RunData
         if settings.samples:
             planned, corpus, tokenizer_files = self._with_prompts(settings, start, plan)
             state = saved.state if saved else None
         else:
-            tokenised = tokenise(job.settings, start, saved, path, world, self._display)
-            planned = self._sized(planned, settings, start, tokenised, path, backend, node)
-            corpus, state = self._open_corpus(planned[0], tokenised, path)
-            corpus.train = ending_in_stop_token(corpus.train, source, planned[0].settings)
+            tokenised = tokenise(planned.job.settings, start, saved, path, world, self._display)
+            planned = self._sized(planned, settings, start, tokenised.files, path, plan)
+            corpus, state = self._open_corpus(planned.job, tokenised, path)
+            corpus.train = ending_in_stop_token(corpus.train, source, planned.job.settings)
             tokenizer_files = tokenised.tokenizer_files
         job, figures, warnings = planned
         ranks = Ranks.arrange(world, node, job.grid, job.group_ranks, job.spec.kv_heads, job.grad_sync_size)
@@ -230,12 +226,11 @@ class _Setup:
         if engine.objective.reference_width:
             assert isinstance(corpus, Corpus) and known is not None
             corpus.set_reference(compute_reference(engine, corpus, self._display, watchdog.beat, known))
-        return_freed_memory()
+        planning.return_freed_memory()
         resumed = None
         if saved and state:
-            resumed = Resumed(
-                saved.path, state, saved.steps_past_centre, restoring.keeps_replicas(job, saved)
-            )
+            keeps_replicas = restoring.keeps_replicas(job, saved)
+            resumed = Resumed(saved.path, state, saved.steps_past_centre, keeps_replicas)
         return Session(
             engine,
             source,
@@ -250,6 +245,7 @@ class _Setup:
             watchdog,
             figures,
             task,
+            rewards,
         )
 
     def _task(self, settings: Settings, source: ModelSource, data: RunData) -> Task | None:
@@ -260,30 +256,23 @@ class _Setup:
         return self._world.once(lambda: held_out_task(source, settings, data))
 
     def _sized(
-        self,
-        planned: Planned,
-        settings: Settings,
-        start: Start,
-        tokenised: RunTokens,
-        path: Path,
-        backend: Backend,
-        node: Group,
+        self, planned: Planned, settings: Settings, start: Start, files: TokenFiles, path: Path, plan: Plan
     ) -> Planned:
         """Plans again where the tokens change what was open."""
-        world, files = self._world, tokenised.files
+        world = self._world
         if self._parent:
             world.once(lambda: start.check_branch_markers(files.sources))
         if start.chosen.if_used:
             settings = settings.knowing(token_ids=world.once(lambda: start.token_ids_for(files.sources)))
-            planned = plan_run(start.source.spec, settings, backend, world, node)
-        job = planned[0]
+            planned = plan(settings)
+        job = planned.job
         if self._is_new and (sizes := world.once(lambda: branch.sizes_for(job, self._parent, *files, path))):
-            planned = plan_resized(job, settings, sizes, backend, world, node)
-            index_corpus(world, planned[0].settings, job.spec.vocab, *files, path, self._display.say)
+            planned = planning.plan_resized(job, settings, sizes, plan)
+            index_corpus(world, planned.job.settings, job.spec.vocab, *files, path, self._display.say)
         return planned
 
     def _with_prompts(
-        self, settings: Settings, start: Start, plan: Callable[[Settings], Planned]
+        self, settings: Settings, start: Start, plan: Plan
     ) -> tuple[Planned, PromptData, dict[str, str]]:
         """Also gives the tokenizer's files that checkpoints keep."""
         source, saved = start.source, self._checkpoint
@@ -395,9 +384,7 @@ class _Setup:
         trained = "" if s.method == "full" else adapters
         origin = ", from scratch" if s.from_scratch else ""
         say(f"Model: {source.name}, {job.spec.parameters:,} parameters{origin}{trained}")
-        for line in describe_experts(job):
-            say(f"  {line}")
-        for line in start.describe(s):
+        for line in (*describe_experts(job), *start.describe(s)):
             say(f"  {line}")
         if source.name != TINY and source.reads_bytes(s.from_scratch):
             say("  it has no tokenizer.json, so text is read as bytes")
@@ -421,10 +408,8 @@ class _Setup:
         chosen |= left_to_data(s) & {"seq_len", "global_batch_size"}
         if words := " ".join(flag_words(s, (name for name in OPTIONS if name in chosen))):
             say(f"Recipe {s.recipe}: {words}" if s.recipe else f"Chosen for this data: {words}")
-        for text in (
-            *strategy_of(s).warnings(s, job.sync_groups),
-            *setup_warnings(job, source.name, len(corpus.held_out)),
-        ):
+        unusual = setup_warnings(job, source.name, len(corpus.held_out))
+        for text in (*strategy_of(s).warnings(s, job.sync_groups), *unusual):
             self._display.warn(text)
 
     def _describe_going_on(self, job: Job, corpus: RunData) -> Iterator[str]:
