@@ -85,11 +85,9 @@ def _load(name: str) -> Callable[..., Any]:
 
 
 def name_of(reward: Reward) -> str:
-    return (
-        reward.rpartition(":")[2]
-        if isinstance(reward, str)
-        else getattr(reward, "__name__", type(reward).__name__)
-    )
+    if isinstance(reward, str):
+        return reward.rpartition(":")[2]
+    return getattr(reward, "__name__", type(reward).__name__)
 
 
 def _keywords(answers: Sequence[Scored]) -> dict[str, list[Any]]:

@@ -78,10 +78,8 @@ def with_sigmoid_experts(config: Config, dense: ModelSpec, default_count: int) -
     for key, value in _ASSUMED.items():
         if config.values.get(key, value) != value:
             raise config.refuse(f"its {key} is {config.values[key]!r}; use a model with {value!r}")
-    without, width = (
-        range(min(config.whole("first_k_dense_replace"), dense.layers)),
-        config.count("moe_intermediate_size"),
-    )
+    without = range(min(config.whole("first_k_dense_replace"), dense.layers))
+    width = config.count("moe_intermediate_size")
     mixture = replace(read_mixture(config, default_count, width, dense.layers - len(without)), sigmoid=True)
     groups, kept = config.count("n_group", 1), config.count("topk_group", 1)
     size = mixture.experts // groups
@@ -90,9 +88,8 @@ def with_sigmoid_experts(config: Config, dense: ModelSpec, default_count: int) -
             f"its n_group ({groups}) must divide its {mixture.experts} experts into groups of two or more, "
             f"and topk_group ({kept}) of those must hold the {mixture.top_k} picks"
         )
-    gating = Gating(
-        config.switch("norm_topk_prob"), True, config.number("routed_scaling_factor"), groups, kept
-    )
+    renormalise, scale = config.switch("norm_topk_prob"), config.number("routed_scaling_factor")
+    gating = Gating(renormalise, True, scale, groups, kept)
     router = Router("mlp.gate", gating, "mlp.gate.e_score_correction_bias")
     shared = shared_expert("mlp.shared_experts", width * config.count("n_shared_experts"))
     return with_experts(config, dense, Experts("mlp.experts", mixture, router, shared=shared), without)

@@ -20,10 +20,8 @@ def read(config: Config) -> ModelSpec:
     if config.optional("attn_logit_softcapping"):
         raise config.refuse("it sets attn_logit_softcapping, which transformers ignores here; set it to null")
     full, sliding = read_rope_pair(config, config.number("rope_local_base_freq", 1e4))
-    norms, biased = (
-        HeadNorms(llama.QK_NORMS, config.norm_eps, gain_offset=1.0),
-        config.switch("attention_bias"),
-    )
+    norms = HeadNorms(llama.QK_NORMS, config.norm_eps, gain_offset=1.0)
+    biased = config.switch("attention_bias")
     windows = config.windows_except_every(config.count("sliding_window_pattern", 6))
     attentions = (llama.attention(sliding if w else full, w, biased, qk_norms=norms) for w in windows)
     return gemma2.like_gemma(config, attentions)

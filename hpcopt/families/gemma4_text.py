@@ -91,11 +91,8 @@ def _experts(config: Config, gelu: bool) -> NormedExperts | None:
 def _layer_config(config: Config, number: int, window: int) -> Config:
     """With that layer's heads and RoPE. Published configs have keys for the full layers, and newer ones a table."""
     ropes = config.values.get("rope_parameters") or _ROPES
-    rope = (
-        ropes.get(kind := "sliding_attention" if window else "full_attention")
-        if isinstance(ropes, dict)
-        else None
-    )
+    kind = "sliding_attention" if window else "full_attention"
+    rope = ropes.get(kind) if isinstance(ropes, dict) else None
     if not isinstance(rope, dict):
         raise config.refuse(f"its rope_parameters must hold a table for {kind}")
     config, listed = config.given(rope_parameters=rope), config.values.get("per_layer_config")
@@ -106,9 +103,8 @@ def _layer_config(config: Config, number: int, window: int) -> Config:
     tables = listed.values() if isinstance(listed, dict) else [None]
     if not all(isinstance(table, dict) and table.keys() <= set(_BY_LAYER) for table in tables):
         raise config.refuse(f"its per_layer_config may only give layers their {' and '.join(_BY_LAYER)}")
-    return config.given(
-        **next((own for key, own in listed.items() if str(key).lstrip("0") == str(number).lstrip("0")), {})
-    )
+    found = (table for key, table in listed.items() if str(key).lstrip("0") == str(number).lstrip("0"))
+    return config.given(**next(found, {}))
 
 
 def _attentions(config: Config) -> list[SharedAttention]:

@@ -28,10 +28,8 @@ DEFAULTS = {
 
 
 def read(config: Config) -> ModelSpec:
-    norms, biased = (
-        head_norms(config) if config.switch("use_qk_norm") else None,
-        config.switch("attention_bias"),
-    )
+    norms = head_norms(config) if config.switch("use_qk_norm") else None
+    biased = config.switch("attention_bias")
     attention = llama.attention(read_rope(config, partial=True), qkv_bias=biased, qk_norms=norms)
     dense = llama.model(config, [llama.layer(config, attention, llama.mlp())] * config.layers)
     return with_sigmoid_experts(config, dense, 128)

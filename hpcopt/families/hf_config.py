@@ -82,9 +82,7 @@ def _family(config: Config) -> ModuleType:
         # FSDP renames the class that it wraps, and some trainers save that name.
         if str(architecture).removeprefix("FSDP").lower() != family.ARCHITECTURE.lower():
             raise config.refuse(f"it is a {architecture}; use the {family.ARCHITECTURE} that it came from")
-    if "hidden_activation" not in family.DEFAULTS and values.get("hidden_act", "silu") not in (
-        "silu",
-        "swish",
-    ):
+    has_silu = values.get("hidden_act", "silu") in ("silu", "swish")
+    if not has_silu and "hidden_activation" not in family.DEFAULTS:
         raise config.refuse(f"its hidden_act is {values['hidden_act']!r}; use a model with silu")
     return family

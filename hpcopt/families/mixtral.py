@@ -19,6 +19,5 @@ DEFAULTS = {
 def read(config: Config) -> ModelSpec:
     dense = like_llama(config, [config.window()] * config.layers)
     mixture = read_mixture(config, 8, dense.intermediate, dense.layers)
-    return with_experts(
-        config, dense, softmax_experts(mixture, True, "block_sparse_moe", projections=("w1", "w3", "w2"))
-    )
+    experts = softmax_experts(mixture, True, "block_sparse_moe", projections=("w1", "w3", "w2"))
+    return with_experts(config, dense, experts)

@@ -73,9 +73,8 @@ def is_vision(name: str) -> bool:
 
 
 def marked_like(config: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: v for key, v in config.items() if key != MARK} | (
-        {MARK: other[MARK]} if MARK in other else {}
-    )
+    mark = {MARK: other[MARK]} if MARK in other else {}
+    return {key: value for key, value in config.items() if key != MARK} | mark
 
 
 def by_text_name(stored: Mapping[str, _T]) -> dict[str, _T]:

@@ -8,21 +8,18 @@ from hpcopt.errors import InputError
 from hpcopt.families.hf_config import ARCHITECTURES, read_spec
 
 BYTE_VOCAB = 257
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 
 
 def _config(family: str, sizes: tuple[int, ...], positions: int, theta: float, **rest: Any) -> dict[str, Any]:
-    names = (
-        "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    )
+    finer = family.startswith(("qwen", "gemma", "deepseek", "olmo2", "olmo3", "smollm3"))
     return {
         "architectures": [ARCHITECTURES[family]],
         "model_type": family,
-        **dict(zip(names.split(), sizes, strict=True)),
+        **dict(zip(_SIZES.split(), sizes, strict=True)),
         "max_position_embeddings": positions,
         "rope_theta": theta,
-        "rms_norm_eps": 1e-6
-        if family.startswith(("qwen", "gemma", "deepseek", "olmo2", "olmo3", "smollm3"))
-        else 1e-5,
+        "rms_norm_eps": 1e-6 if finer else 1e-5,
         "hidden_act": "silu",
         "tie_word_embeddings": False,
     } | rest
@@ -78,34 +75,19 @@ def _qwen3_moe(hidden: int, width: int, layers: int, heads: int) -> dict[str, An
 def _qwen3_5(
     hidden: int, inner: int, layers: int, heads: int, kv_heads: int, value_heads: int, **rest: Any
 ) -> dict[str, Any]:
-    family, sizes = (
-        "qwen3_5_moe_text" if "num_experts" in rest else "qwen3_5_text",
-        (248320, hidden, inner, layers, heads, kv_heads),
-    )
+    family = "qwen3_5_moe_text" if "num_experts" in rest else "qwen3_5_text"
+    sizes = (248320, hidden, inner, layers, heads, kv_heads)
     return _config(family, sizes, 262144, 1e7, linear_num_value_heads=value_heads, **rest)
 
 
 def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
-    return _config(
-        "gpt_oss",
-        (201088, 2880, 2880, layers, 64, 8),
-        131072,
-        1.5e5,
-        num_local_experts=experts,
-        pad_token_id=199999,
-    )
+    sizes = (201088, 2880, 2880, layers, 64, 8)
+    return _config("gpt_oss", sizes, 131072, 1.5e5, num_local_experts=experts, pad_token_id=199999)
 
 
 def _glm(hidden: int, inner: int, layers: int, **rest: Any) -> dict[str, Any]:
-    return _config(
-        "glm4_moe",
-        (151552, hidden, inner, layers, 96, 8),
-        131072,
-        1e6,
-        head_dim=128,
-        attention_bias=True,
-        **rest,
-    )
+    sizes = (151552, hidden, inner, layers, 96, 8)
+    return _config("glm4_moe", sizes, 131072, 1e6, head_dim=128, attention_bias=True, **rest)
 
 
 def _gemma4(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
@@ -117,10 +99,8 @@ def _gemma4(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **r
             "attention_k_eq_v": True,
             "num_global_key_value_heads": kv_heads // 4,
         }
-    sizes, reach = (
-        (262144, hidden, inner, layers, heads, kv_heads),
-        (131072, 512) if is_small else (262144, 1024),
-    )
+    sizes = (262144, hidden, inner, layers, heads, kv_heads)
+    reach = (131072, 512) if is_small else (262144, 1024)
     return _gemma(4, sizes, *reach, final_logit_softcapping=30.0, **rest)
 
 

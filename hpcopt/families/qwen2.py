@@ -21,5 +21,5 @@ def later_windows(config: Config) -> list[int]:
     window = config.window() if config.switch("use_sliding_window") else 0
     if config.values.get("layer_types") is not None:
         return config.listed_windows(window)
-    first = config.count("max_window_layers") if config.values["max_window_layers"] else 0
+    first = config.whole("max_window_layers")
     return [window if layer >= first else 0 for layer in range(config.layers)]

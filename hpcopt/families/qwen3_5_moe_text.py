@@ -22,8 +22,6 @@ DEFAULTS = qwen3_5_text.DEFAULTS | {
 def read(config: Config) -> ModelSpec:
     width = config.count("shared_expert_intermediate_size")
     mixture = read_mixture(config, 256, config.count("moe_intermediate_size"), config.layers)
-    mixture = replace(mixture, adaptable=False)
-    experts = softmax_experts(
-        mixture, True, shared=shared_expert("mlp.shared_expert", width, "mlp.shared_expert_gate")
-    )
+    shared = shared_expert("mlp.shared_expert", width, "mlp.shared_expert_gate")
+    experts = softmax_experts(replace(mixture, adaptable=False), True, shared=shared)
     return with_experts(config, qwen3_5_text.read(config.given(intermediate_size=width)), experts)

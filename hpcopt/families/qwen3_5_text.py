@@ -38,9 +38,8 @@ def read(config: Config) -> ModelSpec:
         return Norm(name, config.norm_eps, gain_offset=1.0)
 
     norms = HeadNorms(llama.QK_NORMS, config.norm_eps, gain_offset=1.0)
-    full = llama.attention(
-        read_rope(config, partial=True), 0, config.switch("attention_bias"), qk_norms=norms
-    )
+    rope = read_rope(config, partial=True)
+    full = llama.attention(rope, bias=config.switch("attention_bias"), qk_norms=norms)
     mixers = dict(zip(_KINDS, (_delta_net(config), GatedAttention(**vars(full))), strict=True))
     second = Branch(norm("post_attention_layernorm"), llama.mlp())
     stack = [
@@ -63,11 +62,8 @@ def _delta_net(config: Config) -> DeltaNet:
 def _kinds(config: Config) -> list[str]:
     period = config.count("full_attention_interval", 4)
     kinds = config.values.get("layer_types") or [_KINDS[(n + 1) % period == 0] for n in range(config.layers)]
-    if (
-        not isinstance(kinds, list)
-        or len(kinds) != config.layers
-        or any(kind not in _KINDS for kind in kinds)
-    ):
+    one_a_layer = isinstance(kinds, list) and len(kinds) == config.layers
+    if not one_a_layer or any(kind not in _KINDS for kind in kinds):
         raise config.refuse(f"its layer_types must list {config.layers} of {' and '.join(_KINDS)}")
     if _KINDS[1] not in kinds:
         raise config.refuse(

@@ -11,9 +11,9 @@ _ORIGINAL = "original_max_position_embeddings"
 _KINDS = ("full_attention", "sliding_attention")
 
 
-def read_rope(config: Config, partial: bool = False, aliases: Mapping[str, str] | None = None) -> Rope:
+def read_rope(config: Config, partial: bool = False, aliases: Mapping[str, str] = {}) -> Rope:
     """That of every layer. `partial` is whether the family honours partial_rotary_factor."""
-    return _read(config, _table(config), partial, aliases or {})
+    return _read(config, _table(config), partial, aliases)
 
 
 def rope_values(config: Config) -> Config:
@@ -43,12 +43,12 @@ def read_rope_pair(config: Config, sliding_theta: float) -> tuple[Rope, Rope]:
     full, sliding = (tables.get(kind) or {} for kind in _KINDS)
     if not all(isinstance(table, dict) for table in (full, sliding, scaling)):
         raise config.refuse("its rope_scaling, and each entry of its rope_parameters, must be a table")
-    return _read(config, full | scaling, False, {}), _read(
-        config, {"rope_theta": sliding_theta} | sliding, False, {}
-    )
+    return _read(config, full | scaling), _read(config, {"rope_theta": sliding_theta} | sliding)
 
 
-def _read(outer: Config, table: dict[str, Any], partial: bool, aliases: Mapping[str, str]) -> Rope:
+def _read(
+    outer: Config, table: dict[str, Any], partial: bool = False, aliases: Mapping[str, str] = {}
+) -> Rope:
     config = Config({**outer.values, **{k: v for k, v in table.items() if v is not None}}, outer.origin)
     rope = Rope(config.number("rope_theta", 10000.0), fraction=config.number("partial_rotary_factor", 1.0))
     kind = str(table.get("rope_type", table.get("type", "default")))

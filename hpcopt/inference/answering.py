@@ -138,9 +138,8 @@ def answer_files(
                 rewards = Rewards(request.rewards) if request.rewards else None
                 file = stack.enter_context(closing(AnswersFile(request.output, request.resume, files)))
             reads_all = any(reward not in BUILT_IN for reward in request.rewards)
-            prompts = Prompts(
-                model, with_columns(model, asked, files), files, request.chat, request.system, reads_all
-            )
+            settings = with_columns(model, asked, files)
+            prompts = Prompts(model, settings, files, request.chat, request.system, reads_all)
         prompts.tokenizer.date = world.bcast(prompts.tokenizer.date)
         with display.progress("Reading") as progress:
             survey = _survey(prompts, tally, world, progress)

@@ -61,9 +61,8 @@ class Batch:
             answer = Answer(prompt, slot, key, np.random.default_rng((self._sampling.seed, *key)))
             if sibling:
                 cache.copy(sibling, slot, len(prompt.ids) - 1)
-            self.running.insert(
-                len(self.running) if sibling else 0, answer
-            )  # A pass takes the prompts first.
+            # A pass takes the prompts first.
+            self.running.insert(len(self.running) if sibling else 0, answer)
         return slot is not None
 
     def answer(self, asked: Iterable[tuple[Prompt, tuple[int, ...]]]) -> Iterator[list[Answer]]:

@@ -13,7 +13,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.engine.runner import Runner
 from hpcopt.errors import InputError
-from hpcopt.inference.loaded import Warn, load_runner
+from hpcopt.inference.loaded import load_runner
 from hpcopt.inference.picking import Pick, Picker
 from hpcopt.inference.sampling import Sampling
 from hpcopt.integers import ceil_div
@@ -22,6 +22,7 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.model.decode import Decoder, Feed, capped_rows, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
+from hpcopt.system.console import Warn
 
 PASS_TOKENS = 2048
 """Enough for matmuls at full rate. More prompts wait for the next pass."""
@@ -89,12 +90,9 @@ class Capacity:
         return settings.choosing(seq_len=seq_len, micro_batch_size=batch, global_batch_size=batch * ranks)
 
     def buffers(self, part: RankSpec) -> list[Buffer]:
-        rows = (
-            capped_rows(part, self.sequences, self.positions)
-            if self.capped
-            else self.sequences * self.positions
-        )
-        return declare_decoding(part, self.sequences, self.positions, rows)
+        sizes = self.sequences, self.positions
+        rows = capped_rows(part, *sizes) if self.capped else self.sequences * self.positions
+        return declare_decoding(part, *sizes, rows)
 
 
 class Generator:

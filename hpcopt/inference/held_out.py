@@ -134,11 +134,8 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
                 settings = without_cuts(settings.knowing(max_positions=model.spec.max_positions), files)
             held_out = _open(model, settings, files, stack)
         if isinstance(pairs := held_out.sequences, Pairs):
-            lines = [
-                *held_out.lines,
-                "  the good answers are scored"
-                if settings.is_marked
-                else "  of each pair, the chosen answer is scored",
-            ]
-            held_out = HeldOut(ChosenAnswers(pairs), held_out.seq_len, lines)
+            scored = "the good answers are" if settings.is_marked else "of each pair, the chosen answer is"
+            held_out = HeldOut(
+                ChosenAnswers(pairs), held_out.seq_len, [*held_out.lines, f"  {scored} scored"]
+            )
         yield held_out

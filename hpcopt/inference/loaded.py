@@ -22,10 +22,9 @@ from hpcopt.model.buffers import declare_model
 from hpcopt.model.objectives.base import Objective
 from hpcopt.model.objectives.cross_entropy import CrossEntropy
 from hpcopt.store.trained_model import TrainedModel, open_model
+from hpcopt.system.console import Warn
 
 MACHINE_SETTINGS = ("device", "precision", "threads", "tp", "tp_uneven")
-
-Warn = Callable[[str], None]
 
 
 @contextmanager

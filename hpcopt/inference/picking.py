@@ -42,10 +42,8 @@ class Picker:
     def _totals(self, logits: Array) -> NDArray[np.float64]:
         """Each shard's log-sum-exp of each row."""
         # Any numbers do as targets, since their logits are not read.
-        stats, targets = (
-            self._arrays["decode.picks"][0, : len(logits)],
-            self._arrays["decode.places"][: len(logits)],
-        )
+        targets = self._arrays["decode.places"][: len(logits)]
+        stats = self._arrays["decode.picks"][0, : len(logits)]
         self._backend.ops.logit_stats(logits, targets, self._first_token, stats)
         return self._of_shards(stats)[:, :, 0]
 

@@ -144,10 +144,8 @@ class Prompts:
                     f"The text is far longer than the model's max_position_embeddings of {positions:,} tokens. "
                     "Shorten it, or give each prompt a row of a JSONL or CSV file."
                 )
-        chat = bool(self._chat)
-        return Prompt(
-            row, example.place, self._encoder.encode_prompt(text, chat, self._system), text, templated=chat
-        )
+        ids = self._encoder.encode_prompt(text, bool(self._chat), self._system)
+        return Prompt(row, example.place, ids, text, templated=bool(self._chat))
 
     def _from_chat(self, row: int, chat: Chat) -> Prompt:
         messages, reference = chat.messages, None

@@ -126,9 +126,8 @@ def describe_pool(run: Path, pool: Json) -> Iterator[str]:
     if pool["working"]:
         yield from _seat_lines(pool["working"])
     if pushes := pool["pushes"]:
-        names = ", ".join(push["job"] for push in pushes[:_MOST_NAMED]) + ", ..." * (
-            len(pushes) > _MOST_NAMED
-        )
+        more = ", ..." if len(pushes) > _MOST_NAMED else ""
+        names = ", ".join(push["job"] for push in pushes[:_MOST_NAMED]) + more
         steps = counted(sum(push["batches"] for push in pushes), "step")
         yield f"Pushes that wait for a round: {len(pushes):,}, with {steps} of {names}"
     yield from map(describe_dropped, pool["just_dropped"][-_MOST_NAMED:])

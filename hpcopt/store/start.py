@@ -207,9 +207,8 @@ def resuming_adapter(settings: Settings, checkpoint: Checkpoint) -> Settings:
 
 def _find(settings: Settings, weights: bool, commit: str | None = None) -> ModelSource:
     try:
-        source = find_model(
-            settings.model, weights and not settings.from_scratch, commit or settings.revision
-        )
+        needs_weights = weights and not settings.from_scratch
+        source = find_model(settings.model, needs_weights, commit or settings.revision)
     except InputError as error:
         if not settings.adapter:
             raise

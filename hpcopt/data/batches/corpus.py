@@ -169,13 +169,13 @@ class Corpus(RunData):
             self._held_out = [whole]
         self.train, self.held_out = self._sides[0][0], self._held_out[0] or ()
         if count > 1:
-            self.mixture = self.train = Mixture(
-                [cast(Sequences, s) for s, _ in self._sides], settings.data_weights, not settings.no_pack
-            )
+            sources = [cast(Sequences, train) for train, _ in self._sides]
+            self.mixture = self.train = Mixture(sources, settings.data_weights, not settings.no_pack)
             if splits:
                 self.held_out_by_source = {n: side for n, side in enumerate(self._held_out) if side}
                 self.held_out = OneAfterAnother([cast(Sequences, side) for side in self._held_out if side])
-        self.source_prints = [file.contents.fingerprint for file in files[:count]]
+        prints = [file.contents.fingerprint for file in files]
+        self.source_prints = prints[:count]
         for number, source in enumerate(self.source_prints):
             if (first := self.source_prints.index(source)) < number:
                 raise InputError(
@@ -184,8 +184,7 @@ class Corpus(RunData):
                 )
         if count > 1 and splits:
             self._check_apart()
-        prints = " ".join(file.contents.fingerprint for file in files)
-        self.fingerprint = hashlib.sha256(prints.encode()).hexdigest()
+        self.fingerprint = hashlib.sha256(" ".join(prints).encode()).hexdigest()
         self.date = next((file.contents.date for file in files if file.contents.date), None)
         self.sources = {name: digest for file in files for name, digest in file.contents.sources.items()}
         self.sides = [side for side in (self.train, self.held_out) if isinstance(side, Side)]
@@ -288,12 +287,11 @@ class Corpus(RunData):
     def _describe_side(self, title: str, side: Side) -> list[str]:
         counts, seq_len, in_pairs = side.counts, self._settings.seq_len, self._settings.in_pairs
         full = counts.tokens / len(side) / seq_len
-        held = f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
-        held = (
-            counted(len(side), self._settings.batch_entry)
-            if in_pairs
-            else f"{counted(counts.rows, 'row')} in {held}"
-        )
+        if in_pairs:
+            held = counted(len(side), self._settings.batch_entry)
+        else:
+            sequences = f"{counted(len(side), 'sequence')} of up to {seq_len:,} ({full:.0%} full)"
+            held = f"{counted(counts.rows, 'row')} in {sequences}"
         held += f", {side.good:,} of them good" if isinstance(side, MarkedAnswers) else ""
         rows = "answers" if in_pairs else "rows"
         losses = {

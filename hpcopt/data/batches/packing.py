@@ -63,9 +63,8 @@ class Packing:
 
     def unpacked_lengths(self) -> Numbers:
         """Of all sequences, where each has one piece."""
-        return np.concatenate(
-            [np.full(self._whole_count, self._seq_len), np.sort(self._rest[self._rest > 0])]
-        )
+        rests = np.sort(self._rest[self._rest > 0])
+        return np.concatenate([np.full(self._whole_count, self._seq_len), rests])
 
     @cached_property
     def _by_length(self) -> NDArray[np.intp]:

@@ -47,10 +47,8 @@ class Pairs(Side):
 
     def _pieces(self, index: int) -> list[Piece]:
         first = 2 * (self._split.at(self._places[index]) if self._split else self._places[index])
-        kept = [
-            (int(row["start"]), min(int(row["length"]), self._settings.seq_len))
-            for row in self._file.rows(first, first + 2)
-        ]
+        rows = self._file.rows(first, first + 2)
+        kept = ((int(row["start"]), min(int(row["length"]), self._settings.seq_len)) for row in rows)
         return [Piece(start, length, start + length) for start, length in kept]
 
     def unshuffled(self, index: int) -> TokenSequence:

@@ -87,12 +87,9 @@ def _locate_all(template: ChatTemplate, text: str, chat: Chat, answers: list[int
 
 def _keeps_tools(template: ChatTemplate, messages: list[Message], chat: Chat) -> bool:
     """Gemma 4 leaves out the results of calls that are gone, and they would pass for a part of the answer."""
-    probed = [
-        message | {"content": _RESULT} if message["role"] == "tool" else message for message in messages
-    ]
-    return probed == messages or template.text(probed, chat).count(_RESULT) >= sum(
-        m["role"] == "tool" for m in messages
-    )
+    results = sum(message["role"] == "tool" for message in messages)
+    probed = [each | {"content": _RESULT} if each["role"] == "tool" else each for each in messages]
+    return probed == messages or template.text(probed, chat).count(_RESULT) >= results
 
 
 def _locate(template: ChatTemplate, text: str, chat: Chat, index: int) -> TextSpan:

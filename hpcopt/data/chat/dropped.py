@@ -49,9 +49,8 @@ class Renderer:
             self._tally.add("rows whose system message is put where it stands at inference", chat.place)
             at, words = insertion
             text, dropped = text[:at] + words + text[at:], [p for p in dropped if p != ChatPiece(0, "text")]
-            answers = [
-                (a + len(words) if a >= at else a, b + len(words) if b > at else b) for a, b in answers
-            ]
+            shift = len(words)
+            answers = [(a + shift if a >= at else a, b + shift if b > at else b) for a, b in answers]
         for piece in _rewritten(chat, text, dropped):
             if chat.messages[piece.message]["role"] in _SYSTEM:  # Some take switches out, at inference too.
                 self._tally.warn(f"rows whose system message {template.name} rewrites", chat.place)

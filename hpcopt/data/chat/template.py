@@ -97,10 +97,9 @@ class ChatTemplate:
     def stop_tokens(self) -> list[str]:
         """Those that end an answer. In harmony the end of earlier turns also parts a reasoning from its answer."""
         last, earlier = self.turn_end.token, self.earlier_turn_end
+        answer = {"role": "assistant", "content": STAND_IN, REASONING: STAND_IN}
         with suppress(InputError):
-            reasoned = self.text(
-                [*self.opening, {"role": "assistant", "content": STAND_IN, REASONING: STAND_IN}]
-            )
+            reasoned = self.text([*self.opening, answer])
             if earlier and any(earlier in between for between in reasoned.split(STAND_IN)[1:-1]):
                 earlier = None
         return [token for token in (last, earlier) if token and last]

@@ -24,9 +24,7 @@ def cached_copy(entry: str) -> str:
     name, revision, within = address.groups()
     wanted = [within.replace("**/", "*"), f"{within}/*"] if within else None
     try:
-        folder = Path(
-            str(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=wanted))
-        )
+        copy = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=wanted)
     except Exception as error:  # The hub's client raises those of its HTTP library too.
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(
@@ -34,6 +32,7 @@ def cached_copy(entry: str) -> str:
             "Check the name; for a gated data set run `hf auth login`; for offline nodes first run "
             f"`hf download {name} --repo-type dataset`, and set HF_HUB_OFFLINE=1.",
         ) from None
+    folder = Path(str(copy))
     if (path := folder / (within or "")).exists():
         return str(path)
     if not (within and any(folder.glob(within))):

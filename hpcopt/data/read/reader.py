@@ -32,6 +32,12 @@ def _is_settled(stamp: Stamp, now: int) -> bool:
     return stamp[1] < now - (2 * 10**7 if stamp[1] % 10**9 else 2 * 10**9)
 
 
+def _single_answers(example: Example) -> list[Example]:
+    if isinstance(example, Preferred) and example.chosen and example.rejected:
+        return [replace(example, rejected=None), replace(example, chosen=None)]
+    return [example]
+
+
 class ExampleReader:
     def __init__(
         self, files: Sequence[Path | Slice], columns: Columns, tally: Tally, first_line: int = 1
@@ -118,15 +124,7 @@ class ExampleReader:
                 raise row.place.error("the row is nested too deeply. Mend or remove it.") from None
             if example:
                 self.row = row.value
-                if (
-                    self._columns.is_marked
-                    and isinstance(example, Preferred)
-                    and example.chosen
-                    and example.rejected
-                ):
-                    yield from (replace(example, rejected=None), replace(example, chosen=None))
-                else:
-                    yield example
+                yield from _single_answers(example) if self._columns.is_marked else [example]
         self.row = None
 
     def _rows(self, source: DataFile) -> Iterator[DataRow] | None:

@@ -74,6 +74,5 @@ def describe_experts(job: Job) -> Iterator[str]:
     if job.steers_routers:
         yield "the routers' biases follow the experts' load"
     if job.settings.method != "full" and not adapts_experts(job.settings, job.spec):
-        yield "the experts have no adapters" + (
-            "; --lora-targets all-linear adds them" if mixture.adaptable else ""
-        )
+        remedy = "; --lora-targets all-linear adds them" if mixture.adaptable else ""
+        yield f"the experts have no adapters{remedy}"

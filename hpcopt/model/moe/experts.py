@@ -107,10 +107,8 @@ class Experts(Sublayer):
     ) -> None:
         """Of the rows that the rounds have handed back. It adds to what the shared expert has left in `out`."""
         assert ctx.dispatch
-        places, sent = (
-            self.router.routing(ctx, batch, saved).places,
-            ctx.dispatch.sent_rows(self.router.key(unit), batch),
-        )
+        places = self.router.routing(ctx, batch, saved).places
+        sent = ctx.dispatch.sent_rows(self.router.key(unit), batch)
         rows = carve(ctx.arrays[ROWS], sent.size, out.shape[1])
         ctx.ops.sum_picks(rows, places, sent.start, out[: len(places)], bool(self.shared))
         if len(places) < len(out) and not self.shared:

@@ -112,9 +112,8 @@ class _TradedRound(Round):
         order = np.arange(self.size) + moves.repeat(taken.ravel())
         experts = np.arange(len(taken)).repeat(taken.sum(axis=1))
         self._order, numbers = indices = carve(arrays[_INDICES].ravel(), 2, self.size)
-        trader.backend.upload(
-            np.array([order, experts], INT32), indices
-        )  # Nothing changes that, so nothing waits.
+        # Nothing changes that array, so nothing waits.
+        trader.backend.upload(np.array([order, experts], INT32), indices)
         self.experts = numbers, 0
         self._sorted, self._arrived = (x.reshape(-1, trader.hidden) for x in arrays[_PARCELS])
         self._results, self.rows = arrays[ROWS].reshape(-1, trader.hidden), self._sorted[: self.size]
@@ -125,9 +124,8 @@ class _TradedRound(Round):
         self._ep.all_to_all(send, receive)
 
     def _parts(self, own: Array, first_row: int, arrived: Array) -> tuple[list[Array], list[Array]]:
-        return [own[rows.shifted(-first_row).slice] for rows in self._sent], [
-            arrived[rows] for rows in self._from
-        ]
+        by_receiver = [own[rows.shifted(-first_row).slice] for rows in self._sent]
+        return by_receiver, [arrived[rows] for rows in self._from]
 
     def fetch(self, x: Array) -> Array:
         for rows in merge(self._sent):

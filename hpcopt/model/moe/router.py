@@ -78,18 +78,14 @@ class Router:
         bias = ctx.dispatch.widened(unit, self.bias) if self.bias else None
         ctx.dispatch.route(self.key(unit), batch, routing, self.gating, bias)
         if self.expert_scales:
-            self._times_scales(
-                ctx, unit, routing.weights, routing.experts, self.routing(ctx, batch, saved).weights
-            )
+            scaled = self.routing(ctx, batch, saved).weights
+            self._times_scales(ctx, unit, routing.weights, routing.experts, scaled)
 
     def backward(self, ctx: Context, unit: OpenParamGroup, batch: MicroBatch, x: Array, saved: Saved) -> None:
         """As far as the logits. The weights of the shard's rows must hold their gradients."""
         assert ctx.dispatch
-        ops, routing, rows = (
-            ctx.ops,
-            self._unscaled(ctx, batch, saved),
-            ctx.dispatch.sent_rows(self.key(unit), batch),
-        )
+        ops, routing = ctx.ops, self._unscaled(ctx, batch, saved)
+        rows = ctx.dispatch.sent_rows(self.key(unit), batch)
         weights, experts = routing.weights[rows.slice], routing.experts[rows.slice]
         if self.expert_scales:
             d_scaled = self.routing(ctx, batch, saved).weights[rows.slice]

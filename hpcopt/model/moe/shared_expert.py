@@ -23,19 +23,12 @@ class SharedExpert(Mlp):
     def tensors(self, shard: Shard, tuning: Tuning, prefix: str = "") -> list[FusedParamSpec]:
         entries, shape = super().tensors(shard, tuning, prefix), (1, shard.spec.hidden)
         gate = Tensor(f"{prefix}{self.gate}.weight", shape, whole(shape), "normal")
-        return (
-            [*entries, FusedParamSpec(self.gate, (gate,), "replicated", tuning.base_role)]
-            if self.gate
-            else entries
-        )
+        own = FusedParamSpec(self.gate, (gate,), "replicated", tuning.base_role)
+        return [*entries, own] if self.gate else entries
 
     def needs(self, shard: Shard, tuning: Tuning) -> Needs:
-        needs = super().needs(shard, tuning)
-        return (
-            Needs(needs.kept | {"shared_logits": SavedSpec((1,), fp32=True)}, needs.scratch)
-            if self.gate
-            else needs
-        )
+        needs, logits = super().needs(shard, tuning), SavedSpec((1,), fp32=True)
+        return Needs(needs.kept | {"shared_logits": logits}, needs.scratch) if self.gate else needs
 
     def _activate(self, ctx: Context, saved: Saved, inner: Array) -> None:
         if self.gate:

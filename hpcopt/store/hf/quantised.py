@@ -50,9 +50,8 @@ def _fp8(name: str, weight: StoredTensor, scales: StoredTensor, block: Any) -> S
             "Use weights and a config.json that belong together.",
         )
     height, width = sides
-    return weight.decoded(
-        "F32", weight.shape, partial(_scaled_rows, weight, scales.part(0, grid), height, width)
-    )
+    read = partial(_scaled_rows, weight, scales.part(0, grid), height, width)
+    return weight.decoded("F32", weight.shape, read)
 
 
 def _scaled_rows(weight: StoredTensor, scales: StoredTensor, height: int, width: int, rows: Span) -> Values:

@@ -10,6 +10,7 @@ from hpcopt.errors import InputError
 
 SENTENCEPIECE = "tokenizer.model"
 FILES = (SENTENCEPIECE, "added_tokens.json")
+_FALLS_BACK = re.compile(r'"byte_fallback": ?true')
 
 
 def read_files(folder: Path | None) -> dict[str, str]:
@@ -30,6 +31,4 @@ def write_files(files: Mapping[str, str], folder: Path) -> None:
 
 def is_missing(files: Mapping[str, str]) -> bool:
     """A tokenizer.json that falls back to bytes was converted from SentencePiece."""
-    return SENTENCEPIECE not in files and bool(
-        re.search(r'"byte_fallback": ?true', files.get(VOCABULARY, ""))
-    )
+    return SENTENCEPIECE not in files and bool(_FALLS_BACK.search(files.get(VOCABULARY, "")))

@@ -28,8 +28,6 @@ def untrained_part(name: str, source: ModelSource) -> str | None:
         if layers <= int(match[1]) < layers + extra:
             return _PREDICTION
         if match[2] and config.get(multimodal.MARK) == "gemma4":
-            shared = config.get("num_kv_shared_layers") or 0
-            return (
-                "keys and values of layers that share another's" if int(match[1]) >= layers - shared else None
-            )
+            borrows = int(match[1]) >= layers - (config.get("num_kv_shared_layers") or 0)
+            return "keys and values of layers that share another's" if borrows else None
     return None
