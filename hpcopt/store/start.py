@@ -39,7 +39,7 @@ from hpcopt.store.token_choice import (
     choose_tokens,
     tokenizer_size,
     tokens_used,
-    unlearnt_and_frozen,
+    unlearnt_in_data,
 )
 from hpcopt.store.trained_model import LAST
 from hpcopt.system.paths import user_path
@@ -76,16 +76,28 @@ class Start:
         unused = optional - used
         return tuple(token for token in self.settings.facts.token_ids if token not in unused)
 
+    def check_markers(self, tokenizer: Tokenizer, settings: Settings, files: Sequence[Path]) -> None:
+        """Of a new run, whose user chose the tokens. `settings` are the job's, whose method is settled."""
+        by_hand = "train_tokens" in settings.given and not {AUTO, NO_TOKENS} & set(settings.train_tokens)
+        if self.base is None or not by_hand or settings.method == "full" or settings.from_scratch:
+            return
+        if used := unlearnt_in_data(tokenizer, self.source, self.base, settings, files):
+            raise InputError(
+                f"The model never learnt {', '.join(used)}, which --train-tokens leaves out, so its answers might "
+                "never end.",
+                "Add auto to that flag's tokens.",
+            )
+
     def check_branch_markers(self, files: Sequence[Path]) -> None:
         """A branch has its parent's rows, which `auto` chose for other data."""
         settings = self.settings
         if self.base is None or settings.from_scratch or AUTO not in settings.train_tokens:
             return
-        frozen = unlearnt_and_frozen(tokenizer_for(self.source, settings), self.source, self.base, settings)
-        if used := tokens_used(frozen.values(), files):
+        tokenizer = tokenizer_for(self.source, settings)
+        if used := unlearnt_in_data(tokenizer, self.source, self.base, settings, files):
             raise InputError(
-                f"The model never learnt {', '.join(text for text, token in frozen.items() if token in used)}, which "
-                "this data uses, and a branch cannot add to the rows that its parent trains.",
+                f"The model never learnt {', '.join(used)}, which this data uses, and a branch cannot add to the "
+                "rows that its parent trains.",
                 "Export the parent, and name that adapter with --model.",
             )
 

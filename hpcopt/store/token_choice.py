@@ -82,21 +82,15 @@ def tokens_used(tokens: Iterable[int], files: Iterable[Path]) -> set[int]:
     return used
 
 
-def markers_left_frozen(
-    tokenizer: Tokenizer, source: ModelSource, base: Source, settings: Settings
-) -> dict[str, int]:
-    """Those that the model never learnt, where the user has not seen to them."""
-    if settings.method == "full" or settings.from_scratch or {AUTO, NO_TOKENS} & set(settings.train_tokens):
-        return {}
-    return unlearnt_and_frozen(tokenizer, source, base, settings)
-
-
-def unlearnt_and_frozen(
-    tokenizer: Tokenizer, source: ModelSource, base: Source, settings: Settings
-) -> dict[str, int]:
+def unlearnt_in_data(
+    tokenizer: Tokenizer, source: ModelSource, base: Source, settings: Settings, files: Iterable[Path]
+) -> list[str]:
+    """The markers that the model never learnt, that stay frozen, and that the token files use."""
     markers = _markers(tokenizer, source)
     frozen = {text: token for text, token in markers.items() if token not in settings.token_rows}
-    return _never_learnt(frozen, source, base)
+    unlearnt = _never_learnt(frozen, source, base)
+    used = tokens_used(unlearnt.values(), files)
+    return [text for text, token in unlearnt.items() if token in used]
 
 
 def _markers(tokenizer: Tokenizer, source: ModelSource) -> dict[str, int]:

@@ -7,14 +7,15 @@ from pathlib import Path
 from hpcopt.config.option import Origin
 from hpcopt.config.recipes import left_to_data
 from hpcopt.config.settings import Settings
-from hpcopt.data.batches.corpus import Corpus, TokenPaths, contents_of
+from hpcopt.data.batches.corpus import Corpus, TokenPaths, contents_of, longest_row
 from hpcopt.data.tokenizer.files import VOCABULARY
 from hpcopt.errors import InputError
+from hpcopt.layout.buffers import counted
 from hpcopt.layout.job import Job
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.model.objectives.choice import objective_of
 from hpcopt.optim.schedule import learning_rate
-from hpcopt.plan.search.data_defaults import sized_to_data
+from hpcopt.plan.search.data_defaults import fitting_length, sized_to_data
 from hpcopt.store.checkpoint import Checkpoint, RunState
 
 _POSITIONS = {"max_positions", "short_positions", "rope"}
@@ -100,6 +101,18 @@ def check_same_tokenizer(files: Mapping[str, str], parent: Checkpoint) -> None:
         raise InputError(
             f"The branch's tokenizer is not the one that {parent.path} was trained with.",
             "Use that one, and prepare the data with it.",
+        )
+
+
+def check_cuts_nothing(job: Job, corpus: Corpus) -> None:
+    """A branch inherits a --seq-len that was chosen for its parent's data."""
+    settings = job.settings
+    is_new = min(settings.origin("data"), settings.origin("eval_data")) < Origin.PLAN
+    if is_new and corpus.cut_rows and "seq_len" not in settings.given:
+        length = fitting_length(longest_row(corpus.paths, with_text=False), job.spec.max_positions)
+        raise InputError(
+            f"The parent's --seq-len {settings.seq_len} would cut {counted(corpus.cut_rows, 'row')}.",
+            f"Give --seq-len {length}, or --seq-len {settings.seq_len} to cut them.",
         )
 
 

@@ -58,12 +58,11 @@ from hpcopt.strategy.choice import strategy_of
 from hpcopt.system.console import Display, Warn
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training.setup import branch, planning, resume
-from hpcopt.training.setup.data_checks import check_branch_cuts_nothing, check_markers_are_trained
 from hpcopt.training.setup.planning import Plan, Planned
 from hpcopt.training.setup.prompt_data import Policy, PromptData, Task, held_out_task
 from hpcopt.training.setup.reference import compute_reference, inherited_reference
 from hpcopt.training.setup.teacher import load_teacher
-from hpcopt.training.setup.tokenising import RunTokens, TokenFiles, remove_if_refused, tokenise
+from hpcopt.training.setup.tokenising import TokenFiles, remove_if_refused, tokenise
 from hpcopt.training.setup.warnings import setup_warnings
 
 
@@ -200,11 +199,10 @@ class _Setup:
             planned, corpus, tokenizer_files = self._with_prompts(settings, start, plan)
             state = saved.state if saved else None
         else:
-            tokenised = tokenise(planned.job.settings, start, saved, path, world, self._display)
-            planned = self._sized(planned, settings, start, tokenised.files, path, plan)
-            corpus, state = self._open_corpus(planned.job, tokenised, path)
+            files, tokenizer_files = tokenise(planned.job.settings, start, saved, path, world, self._display)
+            planned = self._sized(planned, settings, start, files, path, plan)
+            corpus, state = self._open_corpus(planned.job, files, tokenizer_files, path)
             corpus.train = ending_in_stop_token(corpus.train, source, planned.job.settings)
-            tokenizer_files = tokenised.tokenizer_files
         job, figures, warnings = planned
         ranks = Ranks.arrange(world, node, job.grid, job.group_ranks, job.spec.kv_heads, job.grad_sync_size)
         job, sequences = self._with_length(job, corpus, state)
@@ -333,18 +331,19 @@ class _Setup:
         base = None if settings.method == "full" else base_weights(source, settings)
         return Start(source, settings.restating(model=source.name), base)
 
-    def _open_corpus(self, job: Job, tokenised: RunTokens, path: Path) -> tuple[Corpus, RunState | None]:
+    def _open_corpus(
+        self, job: Job, files: TokenFiles, tokenizer_files: dict[str, str], path: Path
+    ) -> tuple[Corpus, RunState | None]:
         """Also gives the state that the run goes on from."""
         saved, parent, settings = self._checkpoint, self._parent, job.settings
         with self._world.agreed():
-            corpus = open_corpus(settings, job.spec.vocab, *tokenised.files, spare=path)
+            corpus = open_corpus(settings, job.spec.vocab, *files, spare=path)
             self._stack.callback(corpus.close)
             if parent:
-                branch.check_same_tokenizer(tokenised.tokenizer_files, parent)
-                check_branch_cuts_nothing(job, corpus, tokenised)
+                branch.check_same_tokenizer(tokenizer_files, parent)
+                branch.check_cuts_nothing(job, corpus)
             elif saved:
                 resume.check_same_data(corpus, saved)
-            check_markers_are_trained(settings, tokenised)
         state = branch.first_state(settings, corpus, parent) if parent else saved.state if saved else None
         if state and corpus.mixture:
             corpus.mixture.offsets = state.source_offsets

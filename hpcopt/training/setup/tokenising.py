@@ -17,7 +17,6 @@ from hpcopt.store.checkpoint import Checkpoint
 from hpcopt.store.kept_tokenizer import files_to_keep
 from hpcopt.store.run_folder import EVAL_TOKENS, TOKENS, RunFolder, holds_run
 from hpcopt.store.start import Start, tokenizer_for
-from hpcopt.store.token_choice import markers_left_frozen
 from hpcopt.system.console import Display
 
 _ANY_TOKENS = TOKENS.replace(".", "*.")
@@ -29,14 +28,6 @@ class TokenFiles(NamedTuple):
     held_out: Path | None
 
 
-class RunTokens(NamedTuple):
-    files: TokenFiles
-    tokenizer_files: dict[str, str]
-    """Those that checkpoints keep. Like the next, only rank 0 has them."""
-    unlearnt: dict[str, int]
-    """The markers that the model will not learn."""
-
-
 def tokenise(
     settings: Settings,
     start: Start,
@@ -44,8 +35,8 @@ def tokenise(
     path: Path,
     world: Group,
     display: Display,
-) -> RunTokens:
-    """Collective. `path` is the run folder."""
+) -> tuple[TokenFiles, dict[str, str]]:
+    """Collective. `path` is the run folder. Rank 0 also gets the tokenizer's files that checkpoints keep."""
     source = start.source
     tokenizer = world.once(lambda: tokenizer_for(source, settings))
     tokenizer.keep_date(checkpoint.state.date if checkpoint else None)
@@ -66,13 +57,11 @@ def tokenise(
         sources = prepare(TOKENS, _ANY_TOKENS)
         files = TokenFiles(sources, prepare(EVAL_TOKENS, EVAL_TOKENS)[0] if settings.eval_data else None)
     index_corpus(world, settings, source.spec.vocab, *files, spare=path, say=display.say)
-    kept, unlearnt = dict[str, str](), dict[str, int]()
     with world.agreed():
-        if world.rank == 0:
-            kept = files_to_keep(tokenizer, source, files.sources)
-            if start.base and not checkpoint:
-                unlearnt = dict(markers_left_frozen(tokenizer, source, start.base, settings))
-    return RunTokens(files, kept, unlearnt)
+        kept = files_to_keep(tokenizer, source, sources) if world.rank == 0 else {}
+        if world.rank == 0 and not checkpoint:
+            start.check_markers(tokenizer, settings, sources)
+    return files, kept
 
 
 def remove_if_refused(folder: RunFolder | None, stack: ExitStack) -> None:
