@@ -12,7 +12,8 @@ from hpcopt.config.option import Origin
 from hpcopt.config.rules import check_settings
 from hpcopt.config.settings import OPTIONS, Settings
 from hpcopt.data.batches.corpus import Corpus, TokenSequences, open_corpus, without_cuts
-from hpcopt.data.batches.pairs import ChosenAnswers, Pairs
+from hpcopt.data.batches.pairs import Pairs
+from hpcopt.data.batches.sequences import Derived
 from hpcopt.data.prepare.prepare import Preparer, sources_of
 from hpcopt.data.prepare.reuse import describe_change
 from hpcopt.data.read.columns import COLUMN_SETTINGS, NAMING_SETTINGS
@@ -135,7 +136,6 @@ def open_held_out(model: TrainedModel, asked: Settings, world: Group) -> Iterato
             held_out = _open(model, settings, files, stack)
         if isinstance(pairs := held_out.sequences, Pairs):
             scored = "the good answers are" if settings.is_marked else "of each pair, the chosen answer is"
-            held_out = HeldOut(
-                ChosenAnswers(pairs), held_out.seq_len, [*held_out.lines, f"  {scored} scored"]
-            )
+            lines = [*held_out.lines, f"  {scored} scored"]
+            held_out = HeldOut(Derived(len(pairs), pairs.chosen), held_out.seq_len, lines)
         yield held_out

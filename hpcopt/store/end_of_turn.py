@@ -6,12 +6,13 @@ stop on a chat template's end of turn, so the adapter learns to follow that with
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from hpcopt.config.settings import Settings
 from hpcopt.data.batches.corpus import TokenSequences
+from hpcopt.data.batches.sequences import Derived
 from hpcopt.data.tokenizer.files import GENERATION, model_files
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.errors import InputError
@@ -47,29 +48,19 @@ def runs_on_in_peft(model: TrainedModel) -> bool:
 
 def ending_in_stop_token(data: TokenSequences, source: ModelSource, settings: Settings) -> TokenSequences:
     """For the training data. A pair's loss compares its two answers, and would not teach what both end in."""
-    notes = source.notes
-    if notes.stop_token is None or settings.method == "full" or settings.in_pairs:
+    stop_token, turn_ends = source.notes.stop_token, source.notes.turn_ends
+    if stop_token is None or settings.method == "full" or settings.in_pairs:
         return data
-    return _Stopping(data, tuple(notes.turn_ends), notes.stop_token)
 
-
-@dataclass(frozen=True)
-class _Stopping:
-    """Only a target is added, so the inputs and the packing stay as they are."""
-
-    data: TokenSequences
-    turn_ends: tuple[int, ...]
-    stop_token: int
-
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __getitem__(self, index: int, /) -> TokenSequence:
-        sequence = self.data[index]
+    def read(index: int) -> TokenSequence:
+        """Only a target is added, so the inputs and the packing stay as they are."""
+        sequence = data[index]
         targets = sequence.targets.copy()
         after_answers = np.flatnonzero((targets[:-1] != NO_TARGET) & (targets[1:] == NO_TARGET)) + 1
         for place in np.setdiff1d(after_answers, sequence.edges):
             ending = set(sequence.targets[max(0, place - 2) : place].tolist())  # A line break may come last.
-            if not ending.isdisjoint(self.turn_ends) and self.stop_token not in ending:
-                targets[place] = self.stop_token
+            if not ending.isdisjoint(turn_ends) and stop_token not in ending:
+                targets[place] = stop_token
         return replace(sequence, targets=targets)
+
+    return Derived(len(data), read)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hpcopt.config.groups.base import known
 from hpcopt.config.groups.data import DataConfig
 from hpcopt.config.settings import Settings
-from hpcopt.data.batches.mixture import Mixture, OneAfterAnother
+from hpcopt.data.batches.mixture import Mixture, one_after_another
 from hpcopt.data.batches.pairs import MarkedAnswers, Pairs
 from hpcopt.data.batches.sequences import Sequences, Side
 from hpcopt.data.batches.split import Split
@@ -173,7 +173,7 @@ class Corpus(RunData):
             self.mixture = self.train = Mixture(sources, settings.data_weights, not settings.no_pack)
             if splits:
                 self.held_out_by_source = {n: side for n, side in enumerate(self._held_out) if side}
-                self.held_out = OneAfterAnother([cast(Sequences, side) for side in self._held_out if side])
+                self.held_out = one_after_another([side for side in self._held_out if side])
         prints = [file.contents.fingerprint for file in files]
         self.source_prints = prints[:count]
         for number, source in enumerate(self.source_prints):

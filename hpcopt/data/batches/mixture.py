@@ -9,7 +9,7 @@ from itertools import accumulate, zip_longest
 import numpy as np
 
 from hpcopt.data.batches.packing import Numbers
-from hpcopt.data.batches.sequences import Sequences
+from hpcopt.data.batches.sequences import Derived, Sequences, Side
 from hpcopt.layout.batch import TokenSequence
 
 MOST_TO_COUNT = 1 << 22
@@ -123,16 +123,11 @@ class Mixture:
         return (2 * count * half + both) // (2 * both)
 
 
-class OneAfterAnother:
-    """The held-out sequences of all sources."""
+def one_after_another(sources: Sequence[Side]) -> Derived:
+    firsts = list(accumulate(map(len, sources), initial=0))
 
-    def __init__(self, sources: Sequence[Sequences]) -> None:
-        self._sources = sources
-        self._firsts = list(accumulate(map(len, sources), initial=0))
+    def read(index: int) -> TokenSequence:
+        source = bisect_right(firsts, index) - 1
+        return sources[source][index - firsts[source]]
 
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def __getitem__(self, index: int) -> TokenSequence:
-        source = bisect_right(self._firsts, index) - 1
-        return self._sources[source][index - self._firsts[source]]
+    return Derived(firsts[-1], read)

@@ -55,6 +55,7 @@ class Pairs(Side):
         return read_pieces(self._file, self._pieces(index))
 
     def chosen(self, index: int) -> TokenSequence:
+        """What a loss of single answers can score of a pair."""
         return read_pieces(self._file, self._pieces(index)[:1])
 
     def _count(self, held_out: bool) -> Counts:
@@ -95,16 +96,3 @@ class MarkedAnswers(Pairs):
     def chosen(self, index: int) -> TokenSequence:
         answer, is_good, _ = self._answer(index)
         return answer if is_good else replace(answer, targets=np.full_like(answer.targets, NO_TARGET))
-
-
-class ChosenAnswers:
-    """What a loss of single answers can score of pairs."""
-
-    def __init__(self, pairs: Pairs) -> None:
-        self._pairs = pairs
-
-    def __len__(self) -> int:
-        return len(self._pairs)
-
-    def __getitem__(self, index: int) -> TokenSequence:
-        return self._pairs.chosen(index)

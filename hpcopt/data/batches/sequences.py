@@ -1,7 +1,8 @@
 """The sequences of one side of the split, packed and read on demand."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -18,6 +19,20 @@ from hpcopt.integers import ceil_div
 from hpcopt.layout.batch import NO_TARGET, TokenSequence
 
 KEPT_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class Derived:
+    """Sequences that a function makes of others."""
+
+    count: int
+    read: Callable[[int], TokenSequence]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> TokenSequence:
+        return self.read(index)
 
 
 class Side(ABC):
