@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,20 +27,10 @@ PASS_TOKENS = 2048
 """Enough for matmuls at full rate. More prompts wait for the next pass."""
 
 
-class Answering(Protocol):
-    """What prompts need to know of a model."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def spec(self) -> ModelSpec: ...
-    def tokenizer(self, chat_template: str | None = None) -> Tokenizer: ...
-
-
-def require_vocabulary(model: Answering, tokenizer: Tokenizer) -> None:
+def require_vocabulary(name: str, tokenizer: Tokenizer) -> None:
     if not tokenizer.has_vocabulary:
         raise InputError(
-            f"{model.name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
+            f"{name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
             "that made its input_ids into the export, and name that folder."
         )
 
@@ -64,7 +53,7 @@ def check_prompt(prompt: Sequence[int], spec: ModelSpec, name: str = "The prompt
 def encode_prompt(
     model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool, system: str | None = None
 ) -> list[int]:
-    require_vocabulary(model, tokenizer)
+    require_vocabulary(model.name, tokenizer)
     prompt = tokenizer.encode_prompt(text, chat, system)
     check_prompt(prompt, model.spec, "--prompt")
     return prompt

@@ -28,10 +28,11 @@ from hpcopt.data.read.examples import (
 )
 from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.rewards import Scored
-from hpcopt.data.tokenizer.tokenizer import NO_TEMPLATE
+from hpcopt.data.tokenizer.tokenizer import NO_TEMPLATE, Tokenizer
 from hpcopt.errors import InputError
-from hpcopt.inference.generate import Answering, check_prompt, require_vocabulary
+from hpcopt.inference.generate import check_prompt, require_vocabulary
 from hpcopt.layout.batch import NO_TARGET
+from hpcopt.layout.spec import ModelSpec
 from hpcopt.store.trained_model import TrainedModel
 
 _LONGEST_TOKEN = 128
@@ -60,6 +61,18 @@ class Prompt:
     """For rewards."""
 
 
+@dataclass(frozen=True)
+class Policy:
+    """The model that is trained, as prompts see it."""
+
+    name: str
+    spec: ModelSpec
+    own_tokenizer: Tokenizer
+
+    def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
+        return self.own_tokenizer
+
+
 def with_columns(model: TrainedModel, asked: Settings, files: Sequence[Path]) -> Settings:
     """A run's columns serve where the user names none and the first row has them."""
     if model.checkpoint:
@@ -81,7 +94,7 @@ def is_chat(flag: bool | None, system: str | None) -> bool | None:
 class Prompts:
     def __init__(
         self,
-        model: Answering,
+        model: TrainedModel | Policy,
         settings: Settings,
         files: Sequence[Path],
         chat: bool | None,
@@ -108,7 +121,7 @@ class Prompts:
             if isinstance(example, Tokenised):
                 prompt = self._from_ids(row, example)
             else:
-                require_vocabulary(self._model, self.tokenizer)
+                require_vocabulary(self._model.name, self.tokenizer)
                 prompt = (
                     self._from_chat(row, example)
                     if isinstance(example, Chat)

@@ -17,13 +17,11 @@ from hpcopt.data.read.examples import Preferred, Tally
 from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.read.sources import find_files
 from hpcopt.data.rewards import BUILT_IN
-from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.errors import InputError
-from hpcopt.inference.prompts import Prompt, Prompts
+from hpcopt.inference.prompts import Policy, Prompt, Prompts
 from hpcopt.layout.batch import NO_TARGET, MarkedAnswer, TokenSequence
 from hpcopt.layout.buffers import counted
-from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.search.data_defaults import HELD_OUT_PROMPTS
 from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.start import tokenizer_for
@@ -31,18 +29,6 @@ from hpcopt.store.start import tokenizer_for
 MOST_PROMPTS = 200_000
 """Every rank holds them all, which no plan counts."""
 _SEARCHED_SEQUENCES = 4096
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The model that is trained, as prompts see it."""
-
-    name: str
-    spec: ModelSpec
-    own_tokenizer: Tokenizer
-
-    def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        return self.own_tokenizer
 
 
 @dataclass(frozen=True)

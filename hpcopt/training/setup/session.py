@@ -27,6 +27,7 @@ from hpcopt.engine.runner import Reader
 from hpcopt.engine.sizing import with_length
 from hpcopt.engine.teacher import Teacher
 from hpcopt.errors import DamagedFileError, InputError
+from hpcopt.inference.prompts import Policy
 from hpcopt.layout.batch import TokenSequence
 from hpcopt.layout.buffers import counted
 from hpcopt.layout.job import Job, RankSpec
@@ -59,7 +60,7 @@ from hpcopt.system.console import Display, Warn
 from hpcopt.system.watchdog import Watchdog
 from hpcopt.training.setup import branch, planning, resume
 from hpcopt.training.setup.planning import Plan, Planned
-from hpcopt.training.setup.prompt_data import Policy, PromptData, Task, held_out_task
+from hpcopt.training.setup.prompt_data import PromptData, Task, held_out_task
 from hpcopt.training.setup.reference import compute_reference, inherited_reference
 from hpcopt.training.setup.teacher import load_teacher
 from hpcopt.training.setup.tokenising import TokenFiles, remove_if_refused, tokenise
