@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from hpcopt.config.settings import Settings
 from hpcopt.data.tokenizer.tokenizer import Tokenizer
 from hpcopt.engine.runner import Runner
 from hpcopt.errors import InputError
-from hpcopt.inference.loaded import Warn, load_runner
+from hpcopt.inference.loaded import load_runner
 from hpcopt.inference.picking import Pick, Picker
 from hpcopt.inference.sampling import Sampling
 from hpcopt.integers import ceil_div
@@ -22,25 +21,16 @@ from hpcopt.layout.job import RankSpec
 from hpcopt.layout.spec import ModelSpec
 from hpcopt.model.decode import Decoder, Feed, capped_rows, declare_decoding
 from hpcopt.store.trained_model import TrainedModel
+from hpcopt.system.console import Warn
 
 PASS_TOKENS = 2048
 """Enough for matmuls at full rate. More prompts wait for the next pass."""
 
 
-class Answering(Protocol):
-    """What prompts need to know of a model."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def spec(self) -> ModelSpec: ...
-    def tokenizer(self, chat_template: str | None = None) -> Tokenizer: ...
-
-
-def require_vocabulary(model: Answering, tokenizer: Tokenizer) -> None:
+def require_vocabulary(name: str, tokenizer: Tokenizer) -> None:
     if not tokenizer.has_vocabulary:
         raise InputError(
-            f"{model.name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
+            f"{name} has no tokenizer, so it cannot read a prompt. Export it, copy the tokenizer.json "
             "that made its input_ids into the export, and name that folder."
         )
 
@@ -63,7 +53,7 @@ def check_prompt(prompt: Sequence[int], spec: ModelSpec, name: str = "The prompt
 def encode_prompt(
     model: TrainedModel, tokenizer: Tokenizer, text: str, chat: bool, system: str | None = None
 ) -> list[int]:
-    require_vocabulary(model, tokenizer)
+    require_vocabulary(model.name, tokenizer)
     prompt = tokenizer.encode_prompt(text, chat, system)
     check_prompt(prompt, model.spec, "--prompt")
     return prompt
@@ -89,12 +79,9 @@ class Capacity:
         return settings.choosing(seq_len=seq_len, micro_batch_size=batch, global_batch_size=batch * ranks)
 
     def buffers(self, part: RankSpec) -> list[Buffer]:
-        rows = (
-            capped_rows(part, self.sequences, self.positions)
-            if self.capped
-            else self.sequences * self.positions
-        )
-        return declare_decoding(part, self.sequences, self.positions, rows)
+        sizes = self.sequences, self.positions
+        rows = capped_rows(part, *sizes) if self.capped else self.sequences * self.positions
+        return declare_decoding(part, *sizes, rows)
 
 
 class Generator:

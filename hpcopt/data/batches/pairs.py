@@ -47,16 +47,15 @@ class Pairs(Side):
 
     def _pieces(self, index: int) -> list[Piece]:
         first = 2 * (self._split.at(self._places[index]) if self._split else self._places[index])
-        kept = [
-            (int(row["start"]), min(int(row["length"]), self._settings.seq_len))
-            for row in self._file.rows(first, first + 2)
-        ]
+        rows = self._file.rows(first, first + 2)
+        kept = ((int(row["start"]), min(int(row["length"]), self._settings.seq_len)) for row in rows)
         return [Piece(start, length, start + length) for start, length in kept]
 
     def unshuffled(self, index: int) -> TokenSequence:
         return read_pieces(self._file, self._pieces(index))
 
     def chosen(self, index: int) -> TokenSequence:
+        """What a loss of single answers can score of a pair."""
         return read_pieces(self._file, self._pieces(index)[:1])
 
     def _count(self, held_out: bool) -> Counts:
@@ -97,16 +96,3 @@ class MarkedAnswers(Pairs):
     def chosen(self, index: int) -> TokenSequence:
         answer, is_good, _ = self._answer(index)
         return answer if is_good else replace(answer, targets=np.full_like(answer.targets, NO_TARGET))
-
-
-class ChosenAnswers:
-    """What a loss of single answers can score of pairs."""
-
-    def __init__(self, pairs: Pairs) -> None:
-        self._pairs = pairs
-
-    def __len__(self) -> int:
-        return len(self._pairs)
-
-    def __getitem__(self, index: int) -> TokenSequence:
-        return self._pairs.chosen(index)

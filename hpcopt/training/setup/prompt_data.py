@@ -16,14 +16,12 @@ from hpcopt.data.batches.shuffle import permutation, shuffled
 from hpcopt.data.read.examples import Preferred, Tally
 from hpcopt.data.read.reader import ExampleReader
 from hpcopt.data.read.sources import find_files
-from hpcopt.data.rewards import BUILT_IN, Rewards
-from hpcopt.data.tokenizer.tokenizer import Tokenizer
+from hpcopt.data.rewards import BUILT_IN
 from hpcopt.data.tokens.token_file import is_prepared
 from hpcopt.errors import InputError
-from hpcopt.inference.prompts import Prompt, Prompts
+from hpcopt.inference.prompts import Policy, Prompt, Prompts
 from hpcopt.layout.batch import NO_TARGET, MarkedAnswer, TokenSequence
 from hpcopt.layout.buffers import counted
-from hpcopt.layout.spec import ModelSpec
 from hpcopt.plan.search.data_defaults import HELD_OUT_PROMPTS
 from hpcopt.store.hf.source import ModelSource
 from hpcopt.store.start import tokenizer_for
@@ -31,18 +29,6 @@ from hpcopt.store.start import tokenizer_for
 MOST_PROMPTS = 200_000
 """Every rank holds them all, which no plan counts."""
 _SEARCHED_SEQUENCES = 4096
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The model that is trained, as prompts see it."""
-
-    name: str
-    spec: ModelSpec
-    own_tokenizer: Tokenizer
-
-    def tokenizer(self, chat_template: str | None = None) -> Tokenizer:
-        return self.own_tokenizer
 
 
 @dataclass(frozen=True)
@@ -99,7 +85,6 @@ def _split_off(prompts: Iterator[Prompt], held_out: TokenSequences) -> Iterator[
 
 def held_out_task(source: ModelSource, settings: Settings, data: RunData) -> Task:
     """For a run that does not train on prompts. Rewards need their text and columns, so the files are read again."""
-    Rewards(settings.reward)  # A fault in its file shows before any other work.
     policy, found = Policy(source.name, source.spec, tokenizer_for(source, settings)), list[Prompt]()
     policy.own_tokenizer.keep_date(data.date)
     files = find_files(settings.eval_data or settings.data, Tally())
@@ -125,7 +110,6 @@ class PromptData(RunData):
             raise InputError("--objective grpo needs prompts and a reward.", "Give --data and --reward.")
         if not settings.data:
             raise InputError("--on-policy needs prompts.", "Give --data.")
-        Rewards(settings.reward)  # A fault in its file shows before any other work.
         self.policy, self.paths, self.sources, self._lines = policy, [], {}, list[str]()
         self.train = PromptList(self._read(settings, held_out=False), settings.seed)
         self.held_out = PromptList(self._read(settings, held_out=True) if settings.eval_data else ())
@@ -148,9 +132,8 @@ class PromptData(RunData):
                 raise InputError(f"{flag} holds more than {MOST_PROMPTS:,} prompts.", "Give a part of them.")
             rows.append(_scorable(prompt, settings))
         if not rows:
-            raise InputError(
-                f"{flag} holds no prompts.", " ".join(tally.lines()) or "Name files that hold some."
-            )
+            remedy = " ".join(tally.lines()) or "Name files that hold some."
+            raise InputError(f"{flag} holds no prompts.", remedy)
         self.paths += files
         self.sources |= reader.digests
         title = "Held-out data" if held_out else "Data"
