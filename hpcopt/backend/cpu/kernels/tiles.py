@@ -1,6 +1,6 @@
 """Products and transposes of small blocks of fp32 or of bf16 pairs, a tile of registers at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -15,6 +15,7 @@ from hpcopt.backend.cpu.kernels.language import (
     Floats,
     Value,
     advance,
+    call,
     either,
     instruction,
     subroutine,
@@ -27,6 +28,11 @@ from hpcopt.backend.cpu.target import LANES, REGISTERS
 PANEL_VECTORS = REGISTERS // 8
 PANEL = PANEL_VECTORS * LANES
 """The columns of the widest tile, whose six rows of sums take three quarters of the registers."""
+_STRETCH = 64
+
+
+def _least(builder: Value, a: Value, b: Value) -> Value:
+    return call(builder, "llvm.smin.i64", I64, a, b)
 
 
 def _place(builder: Value, pointer: Value, step: Value, row: Value | int, column: int = 0) -> Value:
@@ -59,23 +65,33 @@ class _Product:
         cells = [(row, vector) for row in range(height) for vector in range(vectors)]
         targets = [_place(builder, c, self.c_step, row, vector * LANES) for row, vector in cells]
         sums = [cgutils.alloca_once_value(builder, ir.Constant(VECTOR.llvm, None)) for _ in cells]
-        for target in targets:
-            prefetch(builder, target)
-        with cgutils.for_range(builder, self.inner) as loop:
-            a_k, b_k = (
-                _place(builder, a, self.a_inner, loop.index),
-                _place(builder, self.b, self.b_step, loop.index),
-            )
-            if self.streams:  # As much as this step reads, of the rows that follow.
-                prefetch(
-                    builder, _place(builder, _place(builder, a, self.a_row, 16), I64(height), loop.index)
-                )
-            right = [load(builder, b_k, I64(vector * LANES)) for vector in range(vectors)]
-            for (row, vector), total in zip(cells, sums, strict=True):
-                if vector == 0:
-                    left = broadcast(builder, builder.load(_place(builder, a_k, self.a_row, row)))
-                builder.store(self.multiply(builder, left, right[vector], builder.load(total)), total)
+        for first, stop in [(I64(0), self.inner)] if self.streams else self.stretches(c, height, vectors):
+            with cgutils.for_range(builder, stop, first) as loop:
+                self.step(a, loop.index, height, vectors, sums)
         self.finish(targets, sums, self.columns if vectors == 1 else I64(LANES))
+
+    def stretches(self, c: Value, height: int, vectors: int) -> Iterator[tuple[Value, Value]]:
+        """Writes a loop over the inner axis whose turns each fetch some rows of the result. All at once would stall."""
+        builder = self.builder
+        turns = builder.add(builder.udiv(self.inner, I64(_STRETCH + 1)), I64(1))
+        rows = builder.add(builder.udiv(I64(height - 1), turns), I64(1))
+        with cgutils.for_range_slice(builder, I64(0), self.inner, I64(_STRETCH)) as (first, turn):
+            top = builder.mul(turn, rows)
+            with cgutils.for_range(builder, _least(builder, builder.add(top, rows), I64(height)), top) as row:
+                for vector in range(vectors):
+                    prefetch(builder, _place(builder, c, self.c_step, row.index, vector * LANES))
+            yield first, _least(builder, builder.add(first, I64(_STRETCH)), self.inner)
+
+    def step(self, a: Value, k: Value, height: int, vectors: int, sums: list[Value]) -> None:
+        builder = self.builder
+        a_k, b_k = _place(builder, a, self.a_inner, k), _place(builder, self.b, self.b_step, k)
+        if self.streams:  # As much as this step reads, of the rows that follow.
+            prefetch(builder, _place(builder, _place(builder, a, self.a_row, 16), I64(height), k))
+        right = [load(builder, b_k, I64(vector * LANES)) for vector in range(vectors)]
+        for row in range(height):
+            left = broadcast(builder, builder.load(_place(builder, a_k, self.a_row, row)))
+            for operand, total in zip(right, sums[row * vectors :], strict=False):
+                builder.store(self.multiply(builder, left, operand, builder.load(total)), total)
 
     def finish(self, targets: list[Value], sums: list[Value], lanes: Value) -> None:
         builder = self.builder
