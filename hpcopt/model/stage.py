@@ -89,9 +89,8 @@ class Stage:
         self._stack = cast(tuple[Layer, ...], spec.stack)
         needs = stack_needs(part.shard, Tuning.of(settings))
         self._graphs, self._fits_graphs, self._decodes = Graphs(backend), fits_graphs(part.job), bool(cache)
-        self._fits_graphs &= (
-            self._decodes or settings.device != "cpu"
-        )  # Only there does a CPU wait for Python.
+        # A CPU's graphs are Python objects that no plan counts, so it trains with those of one size alone.
+        self._replayed_size = part.job.micro_tokens if settings.device == "cpu" and not cache else None
         self.stream = Stream(part, between_graphs(tp, self._graphs), arrays)
         tables = upload_rope_tables(spec, needs.ropes, backend, arrays["model.rope"]) if needs.ropes else {}
         linear = Linear(ops, settings, arrays)
@@ -128,7 +127,7 @@ class Stage:
     def replay(self, key: Hashable, batch: MicroBatch, work: Callable[[], T]) -> T:
         """Runs a pass, as graphs if it repeats. `key` tells it from other passes over batches of that shape."""
         self._batch = batch
-        if not (self._graphs.enabled and self._fits_graphs):
+        if not (self._graphs.enabled and self._fits_graphs and self._replayed_size in (None, batch.size)):
             return work()
         return self._graphs.run((key, batch.shape), work, self.between_layers)
 
@@ -138,6 +137,8 @@ class Stage:
     def _after_layer(self) -> None:
         if not self._graphs.tracing:
             self.between_layers()
+        elif self._replayed_size:  # A CPU's graph holds the host, which exchanges need in every layer.
+            self._graphs.on_host(lambda: None)
 
     @contextmanager
     def _input(self, batch: MicroBatch, slot: int, segment: int, access: Access) -> Iterator[Array | None]:

@@ -19,9 +19,10 @@ from hpcopt.layout.buffers import BF16
 
 _ONLY_LAUNCH = frozenset(
     ("matmul", "rmsnorm", "head_norm", "rope", "swiglu", "cached_attention", "combine", "copy_block", "gather_rows",
-     "scatter_rows", "soft_cap", "add_bias")
+     "scatter_rows", "soft_cap", "add_bias", "rmsnorm_backward", "head_norm_backward",
+     "swiglu_backward", "bias_backward")
 )  # fmt: skip
-"""The operations of decoding in which Python reads and writes no array."""
+"""The operations of a layer in which Python reads and writes no array."""
 
 
 def _fused(workload: Workload, scratch: Mapping[str, Array]) -> Any:

@@ -49,7 +49,7 @@ def replays_graphs(job: Job) -> bool:
     """A corpus fills its sequences, so their shapes repeat. The rows that a loaded model is tuned on seldom do."""
     settings = job.settings
     plain_text = settings.from_scratch or settings.recipe == "pretrain" or settings.model == TINY
-    return settings.device == "cuda" and plain_text and fits_graphs(job)
+    return plain_text and fits_graphs(job)
 
 
 def fullest_part(job: Job) -> RankSpec:
