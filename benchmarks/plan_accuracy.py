@@ -22,6 +22,7 @@ _ATTENTION = "--lora-targets q_proj,k_proj,v_proj,o_proj"
 RUNS = {
     "full": (1, "--global-batch-size 1"),
     "lora-short": (1, f"--global-batch-size 1 --method lora {_ATTENTION} --seq-len 32"),
+    "full-short": (1, "--global-batch-size 1 --seq-len 96"),
     "qlora-saving": (1, f"--global-batch-size 1 --method qlora {_ATTENTION} --save-every 2 --val-split 0.1"),
     "qlora-recompute": (1, "--global-batch-size 2 --method qlora --recompute 3"),
     "offload-activations": (1, "--global-batch-size 1 --offload-activations"),

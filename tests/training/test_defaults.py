@@ -202,7 +202,7 @@ def test_a_trained_model_needs_data_and_then_nothing_else(train, cluster, tmp_pa
     words = ["train", "--model", base_model(train), "--output-dir", tmp_path / "run", "--stop-after", 1]
     assert "--data" in refusal(cluster, *words) and not (tmp_path / "run").exists()
     status, out, err = command(cluster, *words, "--data", *rows(train, (300, 200)))
-    chosen = "--val-split 0.1 --seq-len 256 --epochs 3.0 --global-batch-size 16 --eval-every 5 --keep-best"
+    chosen = "--val-split 0.1 --seq-len 256 --epochs 3 --global-batch-size 16 --eval-every 5 --keep-best"
     assert status == 75 and f"Chosen for this data: {chosen}" in out and "warning" not in err
 
 

@@ -29,8 +29,8 @@ _BYTES_A_SCORE = 40
 _NF4_BYTES = 0.5
 _FP32_SLOWER = {(True, 2): 6, (True, 4): 1.5, (False, 2): 2, (False, 4): 1.5}
 """An assumption: small fp32 matmuls against the run's own, by whether on a GPU and by the bytes of a value."""
-_CPU_PASSES = 3
-"""Over a matrix for each use: it is read, packed into panels, and read again."""
+_CPU_PASSES = 1.5
+"""What a use of a matrix costs, in readings of it. It is packed into panels within the cache."""
 
 
 def attends_in_blocks(job: Job, hardware: Hardware) -> bool:

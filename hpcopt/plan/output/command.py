@@ -27,6 +27,8 @@ def flag_words(settings: Settings, names: Iterable[str]) -> Iterator[str]:
             yield from () if name.startswith("no_") else (flag(f"no_{name}"),)
         elif isinstance(value, tuple):
             yield from (flag(name), *map(str, value)) if value else ()
+        elif isinstance(value, float) and value.is_integer():
+            yield from (flag(name), str(int(value)))
         elif value is not None:
             yield from (f"{flag(name)}={value}",) if str(value).startswith("-") else (flag(name), str(value))
 
