@@ -37,4 +37,6 @@ def whole_gradient(world, engine, outcome):
 
 
 def relative_error(found, expected):
-    return np.linalg.norm(found.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64))
+    """Never NaN, which `max` would pass over."""
+    error = np.linalg.norm(found.astype(np.float64) - expected)
+    return error and np.nan_to_num(error / np.linalg.norm(expected.astype(np.float64)), nan=np.inf)
