@@ -54,7 +54,10 @@ def batches_of(shapes: Mapping[Shape, int], ranks: int, device: str) -> list[Bat
 @lru_cache(maxsize=1024)
 def _shapes(spec: ModelSpec, tuning: Tuning, layers: Span) -> Counter[Shape]:
     whole, shapes = tensor_table(spec, tuning), Counter[Shape]()
-    for pattern, count in Counter(whole.layers[number].pattern for number in range(*layers)).items():
+    groups = [whole.layers[number] for number in range(*layers)]
+    if layers.start == 0 and whole.embedding:  # Gemma 4 projects its per-layer inputs there.
+        groups.append(whole.embedding)
+    for pattern, count in Counter(group.pattern for group in groups).items():
         for block in (block for block in pattern.trained if block.is_matrix):
             for tensor in block.tensors:
                 shapes[tensor.shape] += count

@@ -12,13 +12,14 @@ from hpcopt.engine.sizing import make_job
 from hpcopt.families.hf_config import read_spec
 from hpcopt.families.presets import PRESETS
 from hpcopt.layout.job import RankSpec
-from hpcopt.layout.matrices import rounds_of
+from hpcopt.layout.matrices import own_batches, rounds_of
 from tests.engine.test_layouts import SMALL_CHUNKS, assert_same_curve
 from tests.optim.rule import muon_step
 from tests.plan.questions import plan_json
 from tests.support.inside import relative_error
 from tests.support.mixtures import MIXTURES
 from tests.support.runs import assert_same_bits, read_tensors, write_config
+from tests.support.specimens import SPECIMENS
 
 MUON = {
     "optimizer": "muon",
@@ -106,6 +107,15 @@ def test_each_matrix_goes_to_one_rank_and_the_work_is_even(preset, ranks, tp):
     tensors = job.whole_table.tensors.values()
     assert +taken == Counter(tensor.shape for tensor in tensors if tensor.name.endswith("proj.weight"))
     assert max(work) < 1.06 * np.mean(work)
+
+
+@pytest.mark.parametrize("pp", [1, 2])
+def test_every_family_declares_the_batches_that_it_takes(pp):
+    for name, config in (*SPECIMENS.items(), *MIXTURES.items()):
+        job = make_job(read_spec(config, name), Settings.of(optimizer="muon", device="cpu", tp=1, pp=pp), pp)
+        for part in (RankSpec(job, job.grid.position(rank)) for rank in range(pp)):
+            declared = [(each.size, *each.shape) for each in own_batches(part) for _ in range(each.times)]
+            assert [turn.shape for turn in rounds_of(part)] == declared, name
 
 
 @pytest.mark.long
