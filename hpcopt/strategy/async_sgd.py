@@ -152,7 +152,7 @@ class AsyncSgd(Strategy):
             member.backend.ops.combine(x, ratio, centre, 1 - ratio, x)
         member.broadcast_copies(member.state.master)
         member.copy(member.state.master, self._pulled)
-        member.publish()
+        member.publish(with_copies=False)
 
     def meet(self, step: int, final: bool) -> Figures:
         self.reached = step
