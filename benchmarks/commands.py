@@ -31,6 +31,13 @@ Words = tuple[object, ...]
 HPCOPT: Words = (sys.executable, "-m", "hpcopt")
 PEER: Words = (sys.executable, Path(__file__).with_name("command_peers.py"))
 SCALES = (1, 10)
+FROM_PYTHON = """
+import hpcopt, json, sys
+rows, out = [json.loads(line) for line in open(sys.argv[1])], sys.argv[2]
+hpcopt.fit(data=rows, epochs=1, output_dir=f"{out}/run")
+hpcopt.generate(f"{out}/run", [row["prompt"] for row in rows], max_new_tokens=4)
+hpcopt.export(f"{out}/run", f"{out}/model")
+"""
 
 
 class Case(NamedTuple):
@@ -64,13 +71,13 @@ class Inputs:
     def text(self, megabytes: int) -> Path:
         return write_rows(self.folder / f"text-{megabytes}.jsonl", megabytes * 1e6)
 
-    def answers(self, rows: int) -> Path:
-        pairs = (
-            {"prompt": f"{n} + 7 =", "chosen": f" {n + 7}", "rejected": f" {n + 8}"} for n in range(rows)
-        )
-        (path := self.folder / f"answers-{rows}.jsonl").write_text(
-            "".join(json.dumps(row) + "\n" for row in pairs)
-        )
+    def answers(self, rows: int, pairs: bool = True) -> Path:
+        with (path := self.folder / f"answers-{rows}-{pairs}.jsonl").open("w") as file:
+            for n in range(rows):
+                answers = (
+                    {"chosen": f" {n + 7}", "rejected": f" {n + 8}"} if pairs else {"answer": f"{n + 7}"}
+                )
+                print(json.dumps({"prompt": f"{n} + 7 ="} | answers), file=file)
         return path
 
     def trained(self, scale: int) -> Path:
@@ -110,18 +117,9 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
     def llama_cpp(n: int) -> Words:
         return llama_bench, "-m", made.gguf(), "-p", 0, "-n", 50 * n, "-r", 1, "-t", len(usable_cores())
 
-    def train(flags: Words, n: int) -> Words:
-        return (
-            *HPCOPT,
-            "train",
-            "--data",
-            made.answers(300 * n),
-            "--epochs",
-            1,
-            *flags,
-            "--output-dir",
-            out / "run",
-        )
+    def train(objective: str, flags: Words, n: int) -> Words:
+        data = "--data", made.answers(300 * n, pairs=objective != "grpo"), "--epochs", 1
+        return *HPCOPT, "train", "--objective", objective, *flags, *data, "--output-dir", out / "run"
 
     def checkpoint(n: int) -> Path:
         return next(made.trained(n).glob("checkpoints/*.h5"))
@@ -180,7 +178,12 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
     objectives: dict[str, Words] = {"sft": (), "dpo": (), "kto": (), "distill": ("--teacher", "tiny")}
     objectives["grpo"] = "--reward", "final_number", "--max-new-tokens", 4, "--num-generations", 2
     for name, more in objectives.items():
-        yield Case(f"`train`, {name}, `tiny` on 300 rows", partial(train, ("--objective", name, *more)), {})
+        yield Case(f"`train`, {name}, `tiny` on 300 rows", partial(train, name, more), {})
+    yield Case(
+        "`fit`, `generate` and `export` from Python, on those rows",
+        lambda n: (sys.executable, "-c", FROM_PYTHON, made.answers(300 * n), out),
+        {},
+    )
     flags = "--model", "llama-3.1-70b", "--gpu", "H100", "--seq-len", 8192
     yield Case("`plan`, 70B on 512 GPUs", lambda n: (*HPCOPT, "plan", *flags, "--ranks", 512 * n), {})
     yield Case(
