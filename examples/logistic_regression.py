@@ -1,4 +1,4 @@
-"""Logistic regression on every rank's own data: mpirun -n 4 python logistic_regression.py [STRATEGY]"""
+"""Logistic regression on every rank's own data: mpirun -n 4 python examples/logistic_regression.py [STRATEGY]"""
 
 import sys
 

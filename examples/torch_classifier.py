@@ -1,4 +1,4 @@
-"""A small CNN on every rank's own pictures: mpirun -n 4 python -m mpi4py torch_classifier.py [STRATEGY]"""
+"""A small CNN on every rank's own pictures: mpirun -n 4 python -m mpi4py examples/torch_classifier.py [STRATEGY]"""
 
 import sys
 

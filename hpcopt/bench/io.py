@@ -91,8 +91,8 @@ def _measure(rig: Rig, session: Session, workload: BenchModel) -> None:
     rig.add([written, plainly, figure("io.share_of_plain", labels, shares, written.value / plainly.value)])
     rig.add([rate("io.checkpoint_read", labels | {"cache": cache}, nbytes, reads)])
     rig.note(
-        f"io: in {workload.folder.parent}. The cache was {cache}: up to {max(cached):.0%} of the file "
-        "was in a node's memory before a read. A file server's own cache cannot be seen."
+        f"io: in {workload.folder.parent}. The cache was {cache}: before a read, the nodes' memory held "
+        f"{max(cached):.0%} of the file. A file server's own cache cannot be seen."
     )
 
 

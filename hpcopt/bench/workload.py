@@ -64,6 +64,8 @@ def _prepare(rig: Rig, folder: Path) -> BenchModel:
         "data": (str(folder / "rows.jsonl"),),
         "seq_len": length,
         "val_split": 0.0,
+        # Ranks share Muon's iteration out, which at these small batches would pass for an efficiency over 100%.
+        "optimizer": "adamw",
         # The planner must not pick what the figures' labels do not name.
         "tp": 1,
         "pp": 1,
