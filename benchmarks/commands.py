@@ -44,6 +44,8 @@ class Case(NamedTuple):
     title: str
     ours: Callable[[int], Words]
     peers: dict[str, Callable[[int], Words]]
+    pages: int = 0
+    """Bytes to touch before each run. A virtual machine hands idle pages back, and is slow to get them again."""
 
 
 class Inputs:
@@ -169,11 +171,13 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
         "`export`, 20M parameters",
         lambda n: (*HPCOPT, "export", made.trained(n), "--to", out / "model"),
         {"a plain write": lambda n: (*PEER, "write", out / "plain", checkpoint(n).stat().st_size // 3)},
+        pages=2 << 30,
     )
     yield Case(
         "resume, one step and save, 20M",
         resume,
         {"a plain read and write": lambda n: (*PEER, "load_and_store", checkpoint(n), out / "plain")},
+        pages=6 << 30,
     )
     objectives: dict[str, Words] = {"sft": (), "dpo": (), "kto": (), "distill": ("--teacher", "tiny")}
     objectives["grpo"] = "--reward", "final_number", "--max-new-tokens", 4, "--num-generations", 2
@@ -193,11 +197,12 @@ def cases(made: Inputs, llama_bench: str | None) -> Iterator[Case]:
     )
 
 
-def timed(words: Words, out: Path) -> tuple[float, int]:
+def timed(words: Words, out: Path, pages: int) -> tuple[float, int]:
     """Seconds, and peak memory in MiB."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     os.sync()
+    run(sys.executable, "-c", f"b'x' * {pages}")
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         process = subprocess.Popen(["timeout", "600", *map(str, words)], stdout=log, stderr=log)
@@ -214,7 +219,7 @@ def row(case: Case, out: Path, turns: int) -> str:
     for _ in range(turns):
         for name, words in ({"": case.ours} | case.peers).items():
             for scale in SCALES:
-                found[name, scale].append(timed(words(scale), out))
+                found[name, scale].append(timed(words(scale), out, case.pages))
     seconds = {key: statistics.median(each[0] for each in runs) for key, runs in found.items()}
     added = {name: seconds[name, SCALES[1]] - seconds[name, SCALES[0]] for name, _ in seconds}
     cells = (
