@@ -164,20 +164,24 @@ class Checkpoint:
                 "Use an earlier checkpoint or another copy.",
             )
 
-    def verify(self, datasets: Iterable[str] | None = None, tokenizer: bool = True) -> None:
-        """Reads them whole, a piece at a time; by default all of them."""
+    def verify(
+        self,
+        datasets: Iterable[str] | None = None,
+        tokenizer: bool = True,
+        known: Mapping[tuple[str, Box], int] = {},
+    ) -> None:
+        """Reads them a piece at a time, except for the boxes whose checksums are `known`; by default all of them."""
         if tokenizer:
             self.tokenizer_files()
         for name in self.checksums if datasets is None else datasets:
             with reporting_damage(self.path):
                 boxes = bands(self._dataset(name).shape)
-            self.check(name, sum(self.read_with_checksum(name, box)[1] for box in boxes))
+            sums = (known.get((name, box)) or self.read_with_checksum(name, box)[1] for box in boxes)
+            self.check(name, sum(sums))
 
-    def verify_model(self, known: Mapping[tuple[str, Box], int]) -> None:
-        """Reads the trained tensors, except for the boxes whose checksums are `known`."""
-        for tensor in (tensor for block in self.table.trained for tensor in block.tensors):
-            boxes = [(f"{MODEL}/{tensor.name}", box) for box in bands(tensor.shape)]
-            self.check(boxes[0][0], sum(known.get(box) or self.read_with_checksum(*box)[1] for box in boxes))
+    def verify_model(self, known: Mapping[tuple[str, Box], int] = {}) -> None:
+        names = (f"{MODEL}/{tensor.name}" for block in self.table.trained for tensor in block.tensors)
+        self.verify(names, tokenizer=False, known=known)
 
     def close(self) -> None:
         self._file.close()

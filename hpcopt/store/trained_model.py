@@ -185,7 +185,7 @@ def open_model(
         with closing(Checkpoint(path)) as checkpoint:
             model = _on_base(_from_checkpoint(checkpoint, remarks), base, revision)
             if verify:
-                checkpoint.verify_model({})
+                checkpoint.verify_model()
             yield model
     elif peft_adapter.is_adapter(name):
         yield _from_adapter(user_path(name).absolute(), base, revision)
